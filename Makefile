@@ -1,0 +1,81 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+CSRC := $(shell find csrc -type f)
+SCRIPTS := .ci/run hack/cluster $(wildcard hack/*.sh runtime/roundel/agent/*.sh)
+PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: help setup demo cluster-demo cluster-up cluster-down test test-fast test-cluster test-gpu lint format \
+	bench crd constraints
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-14s %s\n", $$1, $$2 }' Makefile
+
+setup: .venv/.roundel ## Make .venv and build the kernels; every other target does this when it needs to
+
+.venv/.tools: constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Development needs Python 3.11 or newer: make PYTHON=...")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(PIP_INSTALL) --upgrade pip
+	$(PIP_INSTALL) --group dev
+	@touch $@
+
+.venv/.roundel: .venv/.tools pyproject.toml CMakeLists.txt $(CSRC)
+	$(PIP_INSTALL) --no-build-isolation --editable '.[torch,operator,examples]'
+	@touch $@
+
+demo: setup ## Train the DLRM example as local processes
+	$(BIN)/roundel run examples/dlrm/job.yaml
+
+cluster-demo: setup ## Train it on a local Kubernetes, which is taken down afterwards unless it was already up
+	hack/cluster with $(BIN)/python hack/demo.py
+
+cluster-up: setup ## Start the local Kubernetes, with the images and the chart installed
+	hack/cluster up
+
+cluster-down: ## Stop it
+	hack/cluster down
+
+test: lint test-fast test-cluster ## Everything that CI runs
+
+test-fast: setup ## The tests that need no cluster
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --timeout 120
+
+test-cluster: setup ## The tests on the local Kubernetes
+	$(BIN)/pytest tests/cluster --timeout 300 -o timeout_func_only=true
+
+# Uses the Python on the machine and fetches nothing. It needs torch, safetensors, pytest, nanobind and CMake.
+test-gpu: ## The tests that need a GPU
+	cmake -S . -B build/gpu -DPython_EXECUTABLE="$$(command -v $(PYTHON))"
+	cmake --build build/gpu --parallel
+	rm -rf build/gpu/site && mkdir build/gpu/site && cp -r runtime/roundel build/gpu/site/
+	cmake --install build/gpu --prefix build/gpu/site
+	PYTHONPATH=$(CURDIR)/build/gpu/site $(PYTHON) -m pytest tests/gpu
+
+lint: setup ## Style, types, layers, shell scripts and the chart
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/clang-format --dry-run --Werror $(CSRC)
+	$(BIN)/shellcheck --external-sources $(SCRIPTS)
+	hack/cluster tool helm lint --strict charts/roundel
+
+format: setup ## Rewrite the code in the house style
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CSRC)
+
+bench: setup ## Time Roundel beside its peers
+	$(BIN)/python -m benchmarks.allreduce
+	$(BIN)/python -m benchmarks.embedding
+	$(BIN)/python -m benchmarks.training
+
+crd: setup ## Regenerate the CRD from the job model
+	$(BIN)/python -m roundel.job.crd > crds/distributedjobs.yaml
+	cp crds/distributedjobs.yaml charts/roundel/crds/
+
+constraints: ## Pin the versions that are in .venv
+	{ head -n 1 constraints.txt; $(BIN)/pip freeze --all --exclude-editable | sed 's/+cpu$$//'; } > constraints.new
+	mv constraints.new constraints.txt

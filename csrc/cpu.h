@@ -1,0 +1,64 @@
+// What the CPU kernels need of the processor: its vector width, its caches and its cores.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+// Compiles a function once per instruction set; the loader picks the best that the processor has.
+#define ROUNDEL_VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define ROUNDEL_VECTORISED
+#endif
+
+// Code must be inlined into a ROUNDEL_VECTORISED function to be compiled for its instruction set.
+#define ROUNDEL_INLINE inline __attribute__((always_inline))
+
+namespace roundel {
+
+ROUNDEL_INLINE void spin_once() {
+#if defined(__x86_64__)
+  _mm_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// Asks for a row's first cache lines. The hardware follows longer rows by itself.
+ROUNDEL_INLINE void prefetch_row(const float* row, int64_t dim) {
+  const char* bytes = reinterpret_cast<const char*>(row);
+  const int64_t length = std::min<int64_t>(dim * 4, 512);
+  for (int64_t at = 0; at < length; at += 64) __builtin_prefetch(bytes + at);
+  if (length % 64) __builtin_prefetch(bytes + length - 1);
+}
+
+// Stores `Width` floats. `past_cache` needs 16-byte alignment, and `finish_stores` before another core reads.
+template <int Width>
+ROUNDEL_INLINE void store(float* to, const float* from, [[maybe_unused]] bool past_cache) {
+#if defined(__x86_64__)
+  if (Width % 4 == 0 && past_cache) {
+    for (int c = 0; c < Width; c += 4) _mm_stream_ps(to + c, _mm_loadu_ps(from + c));
+    return;
+  }
+#endif
+  std::memcpy(to, from, Width * sizeof(float));
+}
+
+ROUNDEL_INLINE void finish_stores() {
+#if defined(__x86_64__)
+  _mm_sfence();
+#endif
+}
+
+// Calls work(begin, end) for each run of `grain` items. The runs do not depend on `threads`, so neither do
+// results. OpenMP's pool is torch's too: a second pool would fight it for the cores.
+template <class Work>
+void parallel_for(int64_t count, int64_t grain, int threads, Work work) {
+  const int64_t runs = (count + grain - 1) / grain;
+#pragma omp parallel for schedule(dynamic) num_threads(threads) if (threads > 1 && runs > 1)
+  for (int64_t run = 0; run < runs; ++run) work(run * grain, std::min(count, (run + 1) * grain));
+}
+
+}  // namespace roundel

@@ -1,0 +1,166 @@
+// roundel._native. Tensors cross as addresses and sizes: no framework header is needed, and a call costs
+// nanoseconds. The Python callers (comm/shared_memory.py, embedding/kernels.py) vouch for them.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "collective/exchange.h"
+#include "embedding/kernels.h"
+
+namespace nb = nanobind;
+using namespace roundel;
+
+namespace {
+
+using Address = uintptr_t;
+using RawSpans = std::vector<std::pair<Address, size_t>>;
+using RawMatrix = std::tuple<Address, int64_t, int64_t>;
+using RawLayout = std::tuple<Address, Address, int64_t, int64_t>;
+using NoGil = nb::call_guard<nb::gil_scoped_release>;
+
+template <class T>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+std::vector<Span> spans(const RawSpans& raw) {
+  std::vector<Span> result;
+  result.reserve(raw.size());
+  for (const auto& [address, bytes] : raw) result.push_back({at<char>(address), bytes});
+  return result;
+}
+
+template <class T = float>
+Matrix<T> matrix(const RawMatrix& raw) {
+  const auto [address, rows, dim] = raw;
+  return {at<T>(address), rows, dim};
+}
+
+Layout layout(const RawLayout& raw) {
+  const auto [rows, starts, slots, ranks] = raw;
+  return {at<int64_t>(rows), at<int64_t>(starts), slots, ranks};
+}
+
+// None until every rank has posted; then their messages, or an empty list if all equal `message`.
+nb::object collect(Window& window, const nb::bytes& message, double seconds) {
+  const std::string_view mine(message.c_str(), message.size());
+  std::vector<std::string> messages;
+  bool complete;
+  {
+    nb::gil_scoped_release released;
+    if ((complete = window.wait(seconds))) messages = collect_messages(window, mine);
+  }
+  if (!complete) return nb::none();
+  nb::list result;
+  for (const std::string& theirs : messages) result.append(nb::bytes(theirs.data(), theirs.size()));
+  return result;
+}
+
+void bind_collectives(nb::module_& module) {
+  nb::exception<PeerLost>(module, "PeerLost", PyExc_RuntimeError);
+  nb::enum_<Dtype>(module, "Dtype")
+      .value("float32", Dtype::float32)
+      .value("float64", Dtype::float64)
+      .value("float16", Dtype::float16)
+      .value("bfloat16", Dtype::bfloat16)
+      .value("int8", Dtype::int8)
+      .value("uint8", Dtype::uint8)
+      .value("int32", Dtype::int32)
+      .value("int64", Dtype::int64);
+  nb::enum_<Combine>(module, "Combine")
+      .value("sum", Combine::sum)
+      .value("min", Combine::min)
+      .value("max", Combine::max)
+      .value("product", Combine::product);
+  nb::class_<Window>(module, "Window")
+      .def(nb::init<int, int, int, int, size_t, double>())
+      .def_static("file_bytes", &Window::file_bytes)
+      .def("abandon", &Window::abandon)
+      .def("post", [](Window& window,
+                      const nb::bytes& message) { post_message(window, {message.c_str(), message.size()}); })
+      .def("collect", &collect)
+      .def(
+          "allreduce",
+          [](Window& window, const RawSpans& data, Dtype dtype, Combine combine, double scale) {
+            allreduce(window, spans(data), dtype, combine, scale);
+          },
+          NoGil())
+      .def(
+          "broadcast",
+          [](Window& window, const RawSpans& data, int root) { broadcast(window, spans(data), root); },
+          NoGil())
+      .def(
+          "alltoall",
+          [](Window& window, const RawSpans& sent, const RawSpans& received) {
+            alltoall(window, spans(sent), spans(received));
+          },
+          NoGil());
+}
+
+void bind_embeddings(nb::module_& module) {
+  module.def(
+      "locate",
+      [](RawLayout raw, Address keys, int64_t batch, int64_t bag, Address addresses, int threads) {
+        return locate(layout(raw), at<int64_t>(keys), batch, bag, at<int64_t>(addresses), threads);
+      },
+      NoGil());
+  module.def(
+      "group",
+      [](Address addresses, int64_t count, int64_t bound, Address distinct, Address offsets,
+         Address positions, Address scratch, int threads) {
+        return group(at<int64_t>(addresses), count, bound, at<int64_t>(distinct), at<int32_t>(offsets),
+                     at<int32_t>(positions), at<uint64_t>(scratch), threads);
+      },
+      NoGil());
+  module.def(
+      "number_positions",
+      [](Address offsets, Address positions, int64_t groups, Address index, int64_t count) {
+        number_positions(at<int32_t>(offsets), at<int32_t>(positions), groups, at<int64_t>(index), count);
+      },
+      NoGil());
+  module.def(
+      "sum_bags",
+      [](RawMatrix source, Address index, int64_t bag, RawMatrix out, int threads) {
+        sum_bags(matrix<const float>(source), at<int64_t>(index), bag, matrix(out), threads);
+      },
+      NoGil());
+  module.def(
+      "sum_groups",
+      [](RawMatrix source, Address offsets, Address positions, int64_t bag, float scale, RawMatrix out,
+         Address squares, int threads) {
+        return sum_groups(matrix<const float>(source), at<int32_t>(offsets), at<int32_t>(positions), bag,
+                          scale, matrix(out), at<float>(squares), threads);
+      },
+      NoGil());
+  module.def(
+      "initialise",
+      [](RawLayout raw, int64_t rank, uint64_t seed, float bound, RawMatrix shard, int threads) {
+        initialise(layout(raw), rank, seed, bound, matrix(shard), threads);
+      },
+      NoGil());
+  module.def(
+      "step_sgd",
+      [](RawMatrix shard, Address rows, RawMatrix gradients, float scale, float lr, int threads) {
+        step_sgd(matrix(shard), at<int64_t>(rows), matrix<const float>(gradients), scale, lr, threads);
+      },
+      NoGil());
+  module.def(
+      "step_rowwise_adagrad",
+      [](RawMatrix shard, Address accumulators, Address rows, RawMatrix gradients, Address squares,
+         float scale, float lr, float eps, int threads) {
+        step_rowwise_adagrad(matrix(shard), at<float>(accumulators), at<int64_t>(rows),
+                             matrix<const float>(gradients), at<float>(squares), scale, lr, eps, threads);
+      },
+      NoGil());
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  // The engine's thread may still hold a Window when the interpreter exits.
+  nb::set_leak_warnings(false);
+  bind_collectives(module);
+  bind_embeddings(module);
+}

@@ -1,0 +1,1 @@
+"""The operator: turns DistributedJob objects into pods, and pods into status."""

@@ -1,0 +1,152 @@
+"""Moves one checkpoint between the ranks and rank 0's folder, in chunks of bounded size."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from roundel.checkpoint import folder, tree
+from roundel.checkpoint.manifest import ArrayEntry, CheckpointError, DamagedError, Manifest, Piece
+from roundel.checkpoint.tree import Array
+from roundel.comm import collectives, engine
+from roundel.embedding.shard import Shard
+
+CHUNK_BYTES = 32 << 20
+
+T = TypeVar("T")
+
+
+def on_rank_zero(action: Callable[[], T], *, kind: str, **terms: object) -> T:
+    """Collective. Rank 0 acts, and every rank gets the result, which must suit JSON, or raises its failure."""
+    outcome: dict[str, Any] | None = None
+    cause = None
+    if engine.current().place.rank == 0:
+        try:
+            outcome = {"result": action()}
+        except Exception as error:
+            outcome, cause = {"error": str(error), "damaged": isinstance(error, DamagedError)}, error
+    shared = collectives.share(outcome, kind=kind, **terms)[0]
+    if "error" in shared:
+        raise (DamagedError if shared["damaged"] else CheckpointError)(shared["error"]) from cause
+    result: T = shared["result"]
+    return result
+
+
+def encode_states(states: Mapping[str, Any]) -> tuple[dict[str, Any], list[Array]]:
+    arrays: list[Array] = []
+    return {name: tree.encode(state, name, arrays) for name, state in states.items()}, arrays
+
+
+def write(states: Mapping[str, Any], step: int, make_folder: Callable[[], Path]) -> None:
+    """Collective. What is not sharded is taken from rank 0."""
+    state, arrays = encode_states(states)
+    shards = [(index, array.value) for index, array in enumerate(arrays) if isinstance(array.value, Shard)]
+    writer: folder.Writer
+
+    def add(index: int, span: range, values: torch.Tensor) -> None:
+        key = f"{index}:{arrays[index].path}[{span.start}:{span.stop}]"
+        writer.add({"array": index, "start": span.start, "stop": span.stop, "key": key}, values)
+
+    def write_dense() -> None:
+        nonlocal writer
+        writer = folder.Writer(make_folder(), file_bytes=2 * CHUNK_BYTES)
+        for index, array in enumerate(arrays):
+            if isinstance(array.value, torch.Tensor):
+                for span, values in _dense_chunks(array.value):
+                    add(index, span, values)
+
+    tables = collectives.abridge([_describe(arrays[index]) for index, _ in shards])
+    collectives.share(None, kind="checkpoint save", step=step, tables=tables)
+    on_rank_zero(write_dense, kind="checkpoint write")
+    for index, shard in shards:
+        for chunk in shard.chunks(CHUNK_BYTES):
+            on_rank_zero(functools.partial(add, index, chunk, shard.gather(chunk)), kind="checkpoint write")
+    contents: Manifest = {"step": step, "state": state, "arrays": [_describe(array) for array in arrays], "files": []}
+    on_rank_zero(lambda: writer.commit(contents), kind="checkpoint commit")
+
+
+def read(save: Path, states: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:
+    """Collective. Gives the saved step and state dicts. The shards within `states` are filled in place."""
+    manifest = on_rank_zero(lambda: folder.read_manifest(save), kind="checkpoint restore", names=sorted(states))
+    if missing := [name for name in states if name not in manifest["state"]]:
+        raise CheckpointError(f"it holds {', '.join(manifest['state'])}, but not {', '.join(missing)}")
+    shards = {array.path: array.value for array in encode_states(states)[1] if isinstance(array.value, Shard)}
+    targets: dict[int, torch.Tensor | Shard] = {}
+
+    def make_target(index: int) -> torch.Tensor | Shard:
+        targets[index] = _target(manifest["arrays"][index], shards)
+        return targets[index]
+
+    loaded = {name: tree.decode(manifest["state"][name], make_target) for name in states}
+    for entry in manifest["files"]:
+        if pieces := [piece for piece in entry["pieces"] if piece["array"] in targets]:
+            _deliver(pieces, functools.partial(folder.read_file, save, entry), targets)
+    return manifest["step"], loaded
+
+
+def _deliver(
+    pieces: list[Piece], read_file: Callable[[], dict[str, torch.Tensor]], targets: Mapping[int, torch.Tensor | Shard]
+) -> None:
+    saved: dict[str, torch.Tensor] = {}
+
+    def check_and_keep() -> None:
+        saved.update(read_file())
+        for piece in pieces:
+            target, values = targets[piece["array"]], saved[piece["key"]]
+            like = target.values if isinstance(target, Shard) else _flat(target)
+            if values.dtype != like.dtype or values.shape != (piece["stop"] - piece["start"], *like.shape[1:]):
+                raise DamagedError(f"{piece['key']} is not what the manifest describes")
+
+    on_rank_zero(check_and_keep, kind="checkpoint read")
+    dense = []
+    for piece in pieces:
+        target, values = targets[piece["array"]], saved.get(piece["key"])
+        if isinstance(target, Shard):
+            target.scatter(range(piece["start"], piece["stop"]), values)
+        else:
+            dense.append(_flat(target)[piece["start"] : piece["stop"]])
+            if values is not None:
+                dense[-1].copy_(values)
+    for run in collectives.fuse(dense, CHUNK_BYTES):
+        collectives.broadcast(run, 0, name="checkpoint").run()
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
+
+
+def _dense_chunks(tensor: torch.Tensor) -> Iterator[tuple[range, torch.Tensor]]:
+    flat = _flat(tensor.detach())
+    step = CHUNK_BYTES // flat.element_size()
+    for start in range(0, len(flat), step):
+        # safetensors refuses tensors that share memory, as tied weights do.
+        values = flat[start : start + step].to("cpu", copy=True, memory_format=torch.contiguous_format)
+        yield range(start, start + len(values)), values
+
+
+def _describe(array: Array) -> ArrayEntry:
+    value = array.value
+    if isinstance(value, Shard):
+        return {"path": array.path, "dtype": "float32", "shape": [*value.whole_shape], "slots": [*value.layout.rows]}
+    return {
+        "path": array.path,
+        "dtype": str(value.dtype).removeprefix("torch."),
+        "shape": [*value.shape],
+        "slots": None,
+    }
+
+
+def _target(entry: ArrayEntry, shards: Mapping[str, Shard]) -> torch.Tensor | Shard:
+    path = entry["path"]
+    if entry["slots"] is None:
+        return torch.empty(entry["shape"], dtype=getattr(torch, entry["dtype"]), device="cpu")
+    if path not in shards:
+        raise CheckpointError(f"it holds the table {path}, which this script does not have")
+    if (mine := _describe(Array(path, shards[path]))) != entry:
+        saved_as, wanted = (
+            f"rows {collectives.abridge(each['slots'])} and shape {each['shape']}" for each in (entry, mine)
+        )
+        raise CheckpointError(f"{path} was saved with {saved_as}, but this script's has {wanted}")
+    return shards[path]

@@ -1,0 +1,74 @@
+"""Large CPU tensors that reuse their memory.
+
+malloc returns a big block to the kernel as soon as it is freed, and faulting the next one in costs more than the
+lookup or exchange that fills it. These blocks come back here once the last tensor that uses them is gone.
+"""
+
+import contextlib
+import math
+import mmap
+import threading
+import weakref
+from collections import deque
+
+import numpy as np
+import torch
+
+_SMALLEST = 128 << 10
+_HUGE_PAGE = 2 << 20
+_IDLE_REQUESTS = 256  # A block that no request has wanted for this long goes back to the kernel.
+
+
+def _map(size: int) -> mmap.mmap:
+    # Recent kernels align a mapping to huge pages when its length is a multiple of one.
+    length = -(-size // _HUGE_PAGE) * _HUGE_PAGE if size > _HUGE_PAGE // 2 else max(size, 1)
+    try:
+        block = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"cannot allocate {size / 2**30:,.1f} GiB") from error
+    with contextlib.suppress(OSError):  # A kernel may be built without huge pages.
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return block
+
+
+def zeros(*shape: int) -> torch.Tensor:
+    """A long-lived float32 tensor on huge pages, which make random access to it much cheaper."""
+    count = math.prod(shape)
+    return torch.from_numpy(np.frombuffer(_map(4 * count), np.float32, count).reshape(shape))
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._requests = 0
+        self._free: list[tuple[mmap.mmap, int]] = []  # With the request at which each came back; oldest first.
+        self._returned: deque[mmap.mmap] = deque()  # A finalizer can run anywhere, so it must not need the lock.
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _SMALLEST:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        block = self._take(size)
+        array = np.ndarray(shape, str(dtype).removeprefix("torch."), block)
+        weakref.finalize(array, self._returned.append, block).atexit = False
+        return torch.from_numpy(array)
+
+    def _take(self, size: int) -> mmap.mmap:
+        with self._lock:
+            self._requests += 1
+            while self._returned:
+                self._free.append((self._returned.popleft(), self._requests))
+            while self._free and self._free[0][1] < self._requests - _IDLE_REQUESTS:
+                del self._free[0]
+            # The newest is the likeliest to be in the cache still.
+            for index in reversed(range(len(self._free))):
+                if size <= len(self._free[index][0]) <= 2.25 * size:
+                    return self._free.pop(index)[0]
+            # Sizes have changed. Giving up an outgrown block keeps a growing batch from piling them up.
+            outgrown = [entry for entry in self._free if size / 2 < len(entry[0]) < size]
+            if outgrown:
+                self._free.remove(outgrown[0])
+        return _map(size + size // 8)  # The number of distinct keys varies a little from batch to batch.
+
+
+empty = _Pool().empty

@@ -1,0 +1,100 @@
+"""The small block of shared memory through which a rank reports to its agent, with no system call.
+
+It is an array of doubles with one writer. Aligned doubles are never seen half written.
+"""
+
+import bisect
+import math
+import mmap
+from dataclasses import dataclass
+from pathlib import Path
+
+VARIABLE = "ROUNDEL_PROGRESS_FILE"
+# Fields are only ever appended, so a rank and an agent of different releases understand each other. The version
+# changes when that is not enough.
+VERSION = 1
+SIZE = 4096
+
+STEP_SECONDS_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+_VERSION, _STEPS, _SAMPLES, _FIRST_SAMPLES, _FIRST_AT, _LAST_AT, _LOSS, _SAVED, _RESUMED, _HAS_LOSS = range(10)
+_PEER_LOST, _BUCKETS = 10, 11
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Times are time.monotonic(), which all processes of a machine share. Unknown values are None."""
+
+    steps: int
+    samples: float | None
+    first_samples: float
+    first_step_at: float
+    last_step_at: float
+    loss: float | None
+    saved_step: int | None
+    resumed_step: int | None
+    peer_lost: bool
+    step_seconds_counts: list[int]  # Per bound, then for all longer steps; not cumulative.
+
+
+class Block:
+    def __init__(self, memory: mmap.mmap | bytearray) -> None:
+        self._values = memoryview(memory).cast("d")
+
+    @classmethod
+    def create(cls, path: Path) -> "Block":
+        path.write_bytes(bytes(SIZE))
+        block = cls._map(path)
+        block._values[_VERSION] = VERSION
+        for field in (_SAVED, _RESUMED):
+            block._values[field] = math.nan
+        return block
+
+    @classmethod
+    def attach(cls, path: str | None) -> "Block":
+        """With no agent, or one that speaks another version, the figures go to a block that nobody reads."""
+        if path and Path(path).exists() and (block := cls._map(Path(path)))._values[_VERSION] == VERSION:
+            return block
+        return cls(bytearray(SIZE))
+
+    @classmethod
+    def _map(cls, path: Path) -> "Block":
+        with path.open("r+b") as file:
+            return cls(mmap.mmap(file.fileno(), SIZE))
+
+    def count_step(self, samples: float, now: float) -> None:
+        values = self._values
+        if values[_STEPS]:
+            values[_BUCKETS + bisect.bisect_left(STEP_SECONDS_BOUNDS, now - values[_LAST_AT])] += 1
+        else:
+            values[_FIRST_AT], values[_FIRST_SAMPLES] = now, samples
+        values[_LAST_AT] = now
+        values[_SAMPLES] += samples
+        values[_STEPS] += 1
+
+    def set_loss(self, loss: float) -> None:
+        self._values[_LOSS], self._values[_HAS_LOSS] = loss, 1
+
+    def set_saved_step(self, step: int) -> None:
+        self._values[_SAVED] = step
+
+    def set_resumed_step(self, step: int) -> None:
+        self._values[_RESUMED] = step
+
+    def set_peer_lost(self) -> None:
+        self._values[_PEER_LOST] = 1
+
+    def read(self) -> Reading:
+        values = self._values.tolist()
+        return Reading(
+            steps=int(values[_STEPS]),
+            samples=values[_SAMPLES] or None,
+            first_samples=values[_FIRST_SAMPLES],
+            first_step_at=values[_FIRST_AT],
+            last_step_at=values[_LAST_AT],
+            loss=values[_LOSS] if values[_HAS_LOSS] else None,
+            saved_step=None if math.isnan(values[_SAVED]) else int(values[_SAVED]),
+            resumed_step=None if math.isnan(values[_RESUMED]) else int(values[_RESUMED]),
+            peer_lost=bool(values[_PEER_LOST]),
+            step_seconds_counts=[int(count) for count in values[_BUCKETS : _BUCKETS + len(STEP_SECONDS_BOUNDS) + 1]],
+        )

@@ -1,0 +1,214 @@
+import json
+import os
+import resource
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import roundel.torch as rd
+from roundel.checkpoint import folder, transfer
+from tests import recommender
+from tests.launch import on_ranks
+from tests.recommender import batch, weights
+
+VERSION_1 = Path(__file__).parent / "checkpoint-v1"
+
+
+def build(directory, **options):
+    transfer.CHUNK_BYTES = 1000  # Many chunks and many files, even for so small a model.
+    model, sparse_opt, dense_opt = recommender.sharded()
+    schedule = torch.optim.lr_scheduler.MultiStepLR(sparse_opt, [2, 5], 0.5)
+    objects = {"model": model, "sparse_opt": sparse_opt, "dense_opt": dense_opt, "schedule": schedule}
+    return rd.Checkpointer(directory, **options, **objects), *objects.values()
+
+
+def train(directory, steps, options=None):
+    """Every rank takes the same batch, so the number of ranks changes nothing."""
+    checkpoints, model, sparse_opt, dense_opt, schedule = build(directory, **(options or {"every": 2}))
+    first = checkpoints.restore()
+    for step in range(first, steps):
+        model.zero_grad()
+        model.loss(*batch(step, 0)).backward()
+        for each in (sparse_opt, dense_opt, schedule):
+            each.step()
+        checkpoints.step(step + 1)
+    return first, weights(model)
+
+
+def saves(directory):
+    return [str(save.relative_to(directory)) for save in folder.list_saves(directory)]
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return on_ranks("1x1", train, tmp_path_factory.mktemp("unbroken"), 8)[0][1]
+
+
+@pytest.mark.parametrize(("before", "after"), [("1x2", "1x1"), ("1x2", "1x3"), ("2x2", "2x1"), ("1x1", "2x2")])
+def test_a_run_resumed_on_another_number_of_ranks_matches_an_unbroken_one(before, after, unbroken, tmp_path):
+    on_ranks(before, train, tmp_path, 5)
+    for first, final in on_ranks(after, train, tmp_path, 8):
+        assert first == 4
+        torch.testing.assert_close(final, unbroken, rtol=1e-4, atol=1e-6)
+
+
+def test_a_checkpoint_of_format_version_1_opens_whole(unbroken, tmp_path):
+    shutil.copytree(VERSION_1, tmp_path / "run")
+    first, final = on_ranks("1x3", train, tmp_path / "run", 8)[0]
+    assert first == 4
+    torch.testing.assert_close(final, unbroken, rtol=1e-4, atol=1e-6)
+
+
+def audit_files(directory):
+    touched = []
+
+    def audit(event, args):
+        if event.startswith(("open", "os.", "shutil.")) and str(directory) in str(args):
+            touched.append((event, args[1] if event == "open" else None))
+
+    sys.addaudithook(audit)
+    train(directory, 4)
+    train(directory, 10)
+    return touched
+
+
+def test_only_rank_0_touches_the_folder_and_it_never_renames_or_rewrites(tmp_path):
+    writer, *others = on_ranks("2x2", audit_files, tmp_path)
+    assert others == [[], [], []]
+    assert {mode for event, mode in writer if event == "open"} == {"x", "r", None}
+    assert not {event for event, _ in writer} & {"os.rename", "os.link", "os.symlink", "os.truncate"}
+    assert saves(tmp_path) == ["run-0002/0001-step-6", "run-0002/0002-step-8", "run-0002/0003-step-10"]
+
+
+def save_without_restoring(directory):
+    checkpoints = build(directory, keep=1)[0]
+    return [checkpoints.save(step).name for step in (1, 1, 2)]
+
+
+def test_a_run_that_did_not_resume_prunes_only_its_own_checkpoints(tmp_path):
+    on_ranks("1x1", train, tmp_path, 4)
+    assert on_ranks("1x2", save_without_restoring, tmp_path) == [["0001-step-1", "0002-step-1", "0003-step-2"]] * 2
+    assert saves(tmp_path) == ["run-0001/0001-step-2", "run-0001/0002-step-4", "run-0002/0003-step-2"]
+
+
+def flip_a_byte(path, position=-3):
+    data = bytearray(path.read_bytes())
+    data[position] ^= 1
+    path.write_bytes(data)
+
+
+def last_file(save):
+    return max(save.glob("*.safetensors"))
+
+
+def alter_the_step(save):
+    (save / "manifest.json").write_text((save / "manifest.json").read_text().replace('"step": 4', '"step": 5'))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        pytest.param(lambda save: flip_a_byte(last_file(save)), id="bit flip"),
+        pytest.param(lambda save: last_file(save).unlink(), id="missing file"),
+        pytest.param(lambda save: os.truncate(save / "manifest.json", 100), id="torn manifest"),
+        alter_the_step,
+    ],
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_is_kept(damage, unbroken, tmp_path):
+    on_ranks("1x1", train, tmp_path, 4)
+    damage(tmp_path / "run-0001/0002-step-4")
+    first, final = on_ranks("1x2", train, tmp_path, 8)[1]
+    assert first == 2
+    torch.testing.assert_close(final, unbroken, rtol=1e-4, atol=1e-6)
+    assert "run-0001/0002-step-4" in saves(tmp_path)
+
+
+def refusal(directory, rows=None, extra=False):
+    recommender.ROWS[:] = rows or recommender.ROWS
+    more = {"teacher": torch.nn.Linear(1, 1)} if extra else {}
+    with pytest.raises(rd.CheckpointError) as raised:
+        build(directory, **more)[0].restore()
+    return str(raised.value)
+
+
+def test_a_checkpoint_that_cannot_serve_is_an_error_and_never_a_start_from_step_0(tmp_path):
+    on_ranks("1x1", train, tmp_path, 2)
+    save = tmp_path / "run-0001/0001-step-2"
+    assert "saved with rows [7, 1, 40, 1000]" in on_ranks("1x2", refusal, tmp_path, [1, 7, 40, 1000])[1]
+    assert "but not teacher" in on_ranks("1x2", refusal, tmp_path, None, True)[1]
+    flip_a_byte(last_file(save))
+    assert "every checkpoint" in on_ranks("1x2", refusal, tmp_path)[1]
+    (save / "manifest.json").write_text(json.dumps({"format": "roundel-checkpoint", "version": 2}))
+    assert "needs a newer Roundel" in on_ranks("1x2", refusal, tmp_path)[1]
+
+
+def fail_to_write(directory):
+    checkpoints = build(directory, keep=1)[0]
+    checkpoints.save(1)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1500, limits[1]))
+    with pytest.raises(rd.CheckpointError, match=r"cannot save step 2 .* File too large"):
+        checkpoints.save(2)
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with pytest.raises(rd.HorovodInternalError, match="sent step"):
+        checkpoints.save(rd.rank())
+    return checkpoints.restore()
+
+
+def test_a_failed_write_raises_on_every_rank_and_harms_no_earlier_checkpoint(tmp_path):
+    assert on_ranks("1x2", fail_to_write, tmp_path) == [1, 1]
+    assert saves(tmp_path) == ["run-0001/0001-step-1"]
+
+
+def die_at_write(directory, name):
+    def audit(event, args):
+        if event == "open" and str(args[0]).endswith(f"step-4/{name}"):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(audit)
+    train(directory, 4, {"every": 2, "keep": 1})
+
+
+@pytest.mark.parametrize("name", ["00001.safetensors", "manifest.json"])
+def test_a_kill_during_a_save_leaves_the_checkpoint_before_it(name, tmp_path):
+    on_ranks("1x1", die_at_write, tmp_path, name, may_die=[0])
+    assert saves(tmp_path) == ["run-0001/0001-step-2", "run-0001/0002-step-4"]
+    assert on_ranks("1x2", train, tmp_path, 4)[0][0] == 2
+    assert saves(tmp_path) == ["run-0001/0001-step-2", "run-0002/0001-step-4"]
+
+
+class Holder:
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def round_trip_odd_tensors(directory):
+    tied = torch.arange(6.0).view(2, 3)
+    state = {
+        "tied": [tied, tied, tied.T],
+        "empty": torch.empty(0, 3),
+        "scalar": torch.tensor(3),
+        "kinds": (torch.ones(2).bfloat16(), torch.tensor([True]), torch.tensor([1 + 2j], dtype=torch.complex128)),
+    }
+    rd.Checkpointer(directory, held=Holder(state), unwanted=rd.ShardedEmbedding([9], 2)).save(0)
+    rd.Checkpointer(directory, held=(loaded := Holder({}))).restore()
+    torch.testing.assert_close(loaded.state, state, rtol=0, atol=0)
+    with pytest.raises(TypeError, match="held/f is a function"):
+        rd.Checkpointer(directory, held=Holder({"f": saves}))
+    os.environ["ROUNDEL_JOB"] = "job"
+    with pytest.raises(rd.CheckpointError, match=r"spec\.checkpoint"):
+        rd.Checkpointer(held=loaded)
+
+
+def test_any_dense_tensor_survives_and_anything_else_is_refused_at_once(tmp_path):
+    on_ranks("1x2", round_trip_odd_tensors, tmp_path)
