@@ -1,0 +1,26 @@
+"""The key-value server through which Horovod's ranks find each other when it runs on Gloo."""
+
+from http import HTTPStatus
+
+from roundel.agent.server import Handler, Server
+
+
+def serve_rendezvous(host: str) -> Server:
+    """Horovod's client has no way to send a token. The job's NetworkPolicy keeps other pods from this port."""
+    values: dict[str, bytes] = {}
+
+    class Rendezvous(Handler):
+        protocol_version = "HTTP/1.1"
+
+        def do_PUT(self) -> None:
+            values[self.path] = self.body()
+            self.answer(HTTPStatus.OK)
+
+        def do_GET(self) -> None:
+            value = values.get(self.path)
+            self.answer(HTTPStatus.NOT_FOUND if value is None else HTTPStatus.OK, value or b"")
+
+        def do_DELETE(self) -> None:
+            self.answer(HTTPStatus.OK)
+
+    return Server(host, 0, Rendezvous)

@@ -1,0 +1,50 @@
+"""The ranks' figures as Prometheus metrics, read from their shared blocks at each scrape."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from http.server import BaseHTTPRequestHandler
+
+from prometheus_client import CollectorRegistry, Metric, MetricsHandler
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from roundel.agent.processes import Rank
+from roundel.telemetry.block import STEP_SECONDS_BOUNDS
+
+_LABELS = ("distributedjob", "rank")
+_BOUNDS = [*(str(float(bound)) for bound in STEP_SECONDS_BOUNDS), "+Inf"]
+
+
+class _RankCollector(Collector):
+    def __init__(self, job: str, ranks: Sequence[Rank]) -> None:
+        self._job, self._ranks = job, ranks
+
+    def collect(self) -> Iterator[Metric]:
+        running = GaugeMetricFamily("roundel_rank_running", "Whether the rank's process is running.", labels=_LABELS)
+        steps = CounterMetricFamily("roundel_steps", "Training steps done.", labels=_LABELS)
+        samples = CounterMetricFamily("roundel_samples", "Samples that this rank has trained on.", labels=_LABELS)
+        seconds = HistogramMetricFamily("roundel_step_seconds", "Time from one step's end to the next.", labels=_LABELS)
+        loss = GaugeMetricFamily("roundel_loss", "The loss last reported.", labels=_LABELS)
+        saved = GaugeMetricFamily("roundel_checkpoint_step", "The step of the last checkpoint saved.", labels=_LABELS)
+        for rank in list(self._ranks):
+            reading, labels = rank.block.read(), (self._job, str(rank.rank))
+            for family, value in (
+                (running, float(not rank.ended)),
+                (steps, reading.steps or None),
+                (samples, reading.samples),
+                (loss, reading.loss),
+                (saved, reading.saved_step),
+            ):
+                if value is not None:
+                    family.add_metric(labels, value)
+            if reading.steps:
+                buckets = list(zip(_BOUNDS, itertools.accumulate(reading.step_seconds_counts), strict=True))
+                seconds.add_metric(labels, buckets, reading.last_step_at - reading.first_step_at)
+        yield from (running, steps, samples, seconds, loss, saved)
+
+
+def handler(job: str, ranks: Sequence[Rank]) -> type[BaseHTTPRequestHandler]:
+    """`ranks` may be filled later."""
+    registry = CollectorRegistry()
+    registry.register(_RankCollector(job, ranks))
+    return MetricsHandler.factory(registry)
