@@ -1,0 +1,118 @@
+# shellcheck shell=bash
+# Part of hack/cluster: builds the images with no registry, and loads them into the nodes.
+
+VERSION=$(sed -n 's/^appVersion: //p' "$ROOT/charts/roundel/Chart.yaml")
+# plain-torch is the runtime image before Roundel goes in. pause has neither Python nor a shell.
+IMAGES=(pause roundel-operator plain-torch roundel-runtime)
+STORE=$CACHE/images
+
+# buildah writes under /var/lib whatever its --root, and leaves mounts, so it gets a mount namespace of its own.
+builder() {
+  mkdir -p "$STORE"/{var,tmp}
+  printf '[network]\nnetwork_config_dir = "%s"\n' "$STORE/tmp" >"$STORE/containers.conf"
+  # shellcheck disable=SC2016
+  TMPDIR=$STORE/tmp CONTAINERS_CONF=$STORE/containers.conf \
+    unshare --mount --propagation private sh -ec 'mount --bind "$0" /var/lib; exec "$@"' "$STORE/var" \
+    buildah --root "$STORE/layers" --runroot "$STORE/run" --storage-driver overlay "$@"
+}
+
+bud() { logged "image-$1" builder bud --isolation chroot --tag "localhost/$1" "${@:2}"; }
+
+image_id() { builder inspect --type image --format '{{.FromImageID}}' "localhost/$1" 2>/dev/null; }
+image_tag() { echo "$VERSION-$(image_id "$1" | cut -c1-12)"; }
+
+# What the kubelet makes of a name with no registry in it.
+node_image_name() { echo "docker.io/library/$1:${2:-$VERSION}"; }
+
+build_from_folder() { # NAME FOLDER DOCKERFILE-LINE...
+  printf '%s\n' "FROM scratch" "${@:3}" >"$2/Dockerfile"
+  bud "$1" "$2"
+  rm -r "$2"
+}
+
+build_pause() {
+  mkdir -p "$STORE/pause"
+  gcc -Os -static -s -o "$STORE/pause/pause" -x c - <<'END'
+#include <signal.h>
+#include <unistd.h>
+int main(void) {
+  signal(SIGCHLD, SIG_IGN);
+  signal(SIGINT, _exit);
+  signal(SIGTERM, _exit);
+  for (;;) pause();
+}
+END
+  build_from_folder pause "$STORE/pause" "COPY pause /" "USER 65535:65535" 'ENTRYPOINT ["/pause"]'
+}
+
+build_base() { # Stands in for python:3.11-slim-bookworm, which only a registry could give.
+  say "building a base image from Debian's packages"
+  mkdir -p "$STORE"/{base,tmp}
+  # shellcheck disable=SC2016
+  TMPDIR=$STORE/tmp logged debootstrap unshare --mount --propagation private mmdebstrap --variant=apt \
+    --include=python3,python3-venv,libpython3-dev,ca-certificates,passwd \
+    --dpkgopt='path-exclude=/usr/share/man/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
+    --customize-hook='chroot "$1" python3 -m venv /opt/venv' bookworm "$STORE/base/root.tar"
+  build_from_folder base "$STORE/base" "ADD root.tar /" \
+    "ENV PATH=/opt/venv/bin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin LANG=C.UTF-8"
+}
+
+build() { # NAME FOLDER [OPTION...]
+  local certificates=/etc/ssl/certs/ca-certificates.crt
+  bud "$1" --pull-never --layers --build-arg BASE=localhost/base \
+    --volume "$certificates:/run/host-ca.crt:ro" --volume "$STORE/pip.conf:/etc/pip.conf:ro" \
+    --file "$ROOT/images/$2/Dockerfile" "${@:3}" "$ROOT"
+}
+
+sources_digest() {
+  (cd "$ROOT" && find images hack/images.sh .dockerignore constraints.txt pyproject.toml CMakeLists.txt csrc examples \
+    operator runtime -type f -not -name '*.pyc' -print0 | sort -z | xargs -0 sha256sum | sha256sum)
+}
+
+build_images() {
+  local digest
+  digest=$(sources_digest)
+  [[ $(cat "$STORE/built" 2>/dev/null) != "$digest" ]] || return 0
+  image_id pause >/dev/null || build_pause
+  image_id base >/dev/null || build_base
+  say "building the images' changed layers"
+  # The builds trust what the host trusts, and take the same build of torch as the host's pip does.
+  printf '[global]\ncert = /run/host-ca.crt\n' >"$STORE/pip.conf"
+  [[ -x $ROOT/.venv/bin/pip ]] || die "there is no .venv: run make cluster-up"
+  logged torch-wheel "$ROOT/.venv/bin/pip" download --no-deps --python-version 3.11 --dest "$STORE/wheels" \
+    --constraint "$ROOT/constraints.txt" torch
+  local torch=(--volume "$STORE/wheels:/run/wheels:ro" --build-arg "TORCH_SOURCE=--no-index --find-links /run/wheels")
+  build roundel-operator operator
+  build plain-torch runtime "${torch[@]}" --target dependencies
+  build roundel-runtime runtime "${torch[@]}"
+  echo "$digest" >"$STORE/built"
+}
+
+export_image() { # Into one OCI folder, where images share their layers and an unchanged layer is not written again.
+  local id
+  id=$(image_id "$1")
+  [[ $(cat "$STORE/oci/$1.id" 2>/dev/null) != "$id" ]] || return 0
+  logged "export-$1" builder push --disable-compression "localhost/$1" "oci:$STORE/oci:$(node_image_name "$1")"
+  echo "$id" >"$STORE/oci/$1.id"
+}
+
+load_into() { # NODE: sends only the layers that it lacks.
+  local box=node$1 have
+  have=$(in_box "$box" ctr --namespace k8s.io content list --quiet | cut -d: -f2)
+  (cd "$STORE/oci" && find oci-layout index.json blobs -type f | grep -vFf <(echo "${have:-none}") | tar -c -T -) |
+    in_box "$box" ctr --namespace k8s.io images import -
+  in_box "$box" ctr --namespace k8s.io images tag --force "$(node_image_name roundel-operator)" \
+    "$(node_image_name roundel-operator "$2")"
+}
+
+load_images() {
+  local image node tag loads=()
+  say "loading the images into the nodes"
+  for image in "${IMAGES[@]}"; do export_image "$image"; done
+  tag=$(image_tag roundel-operator)
+  for node in "${NODES[@]}"; do
+    logged "load-node$node" load_into "$node" "$tag" &
+    loads+=($!)
+  done
+  for node in "${loads[@]}"; do wait "$node"; done
+}

@@ -1,0 +1,47 @@
+"""The names, labels and ownership of a job's children."""
+
+import hashlib
+
+from roundel.job.model import GROUP, DistributedJob
+from roundel.job.spec import Object
+
+JOB_LABEL = f"{GROUP}/job"
+UID_LABEL = f"{GROUP}/job-uid"
+WORKER_LABEL = f"{GROUP}/worker"
+GANG_LABEL = f"{GROUP}/gang"
+
+
+def _tag(job: DistributedJob, *more: object) -> str:
+    """Keeps a re-applied job from colliding with its namesake's children, which may outlive it for a while."""
+    return hashlib.sha256(repr((job.metadata.uid, *more)).encode()).hexdigest()[:8]
+
+
+def shared_name(job: DistributedJob) -> str:
+    """Of the Service, the Secret and the NetworkPolicy."""
+    return f"{job.metadata.name[:54]}-{_tag(job)}"
+
+
+def pod_name(job: DistributedJob, *, gang: int, worker: int) -> str:
+    return f"{job.metadata.name[:49]}-{worker}-{_tag(job, gang)}"
+
+
+def checkpoint_folder(job: DistributedJob) -> str:
+    checkpoint = job.spec.checkpoint
+    return (checkpoint and checkpoint.sub_path) or f"{job.metadata.name}-{_tag(job)}"
+
+
+def selector(job: DistributedJob) -> str:
+    return f"{UID_LABEL}={job.metadata.uid}"
+
+
+def reference(job: DistributedJob) -> Object:
+    return {"apiVersion": job.api_version, "kind": job.kind, "name": job.metadata.name, "uid": job.metadata.uid}
+
+
+def metadata(job: DistributedJob, name: str) -> Object:
+    return {
+        "name": name,
+        "namespace": job.metadata.namespace,
+        "labels": {JOB_LABEL: job.metadata.name, UID_LABEL: job.metadata.uid},
+        "ownerReferences": [reference(job) | {"controller": True, "blockOwnerDeletion": True}],
+    }

@@ -1,0 +1,1 @@
+"""What to do about a job, as pure functions of what has been observed."""

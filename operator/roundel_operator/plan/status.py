@@ -1,0 +1,49 @@
+"""How a decision is written into status."""
+
+from datetime import datetime
+
+from roundel.agent.protocol import Progress
+from roundel.job.status import Condition, JobStatus, Phase
+from roundel_operator.plan.pods import Cause
+
+
+def enter(status: JobStatus, phase: Phase, cause: Cause, now: datetime) -> JobStatus:
+    """The Running condition is always there, and says why when it is false."""
+
+    def condition(kind: str, holds: bool) -> Condition:
+        earlier = status.condition(kind)
+        unchanged = earlier and (earlier.status == "True") == holds
+        return Condition(
+            type=kind,
+            status="True" if holds else "False",
+            reason=cause.reason,
+            message=cause.message,
+            last_transition_time=earlier.last_transition_time if earlier and unchanged else now,
+        )
+
+    conditions = [condition("Running", phase == "Running")]
+    changes: dict[str, object] = {"phase": phase, "conditions": conditions}
+    if phase in ("Succeeded", "Failed"):
+        conditions.append(condition(phase, True))
+        changes["completion_time"] = now
+    return status.model_copy(update=changes)
+
+
+def with_progress(status: JobStatus, progress: Progress) -> JobStatus:
+    """A rate that is no longer known goes. A step that was reached stays."""
+    checkpoint = status.checkpoint
+    if checkpoint:
+        steps = {"last_step": progress.saved_step, "resumed_from_step": progress.resumed_step}
+        checkpoint = checkpoint.model_copy(update={name: step for name, step in steps.items() if step is not None})
+    return status.model_copy(
+        update={
+            "step": status.step if progress.step is None else progress.step,
+            "steps_per_second": _rounded(progress.steps_per_second),
+            "samples_per_second": _rounded(progress.samples_per_second),
+            "checkpoint": checkpoint,
+        }
+    )
+
+
+def _rounded(rate: float | None) -> float | None:
+    return None if rate is None else round(rate) if rate >= 100 else float(f"{rate:.3g}")
