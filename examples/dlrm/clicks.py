@@ -111,4 +111,6 @@ def _numbers(table: pa.Table, name: str) -> np.ndarray:
         numbers: np.ndarray = table[name].cast(pa.float32()).to_numpy()
     except pa.ArrowInvalid as error:
         raise DataError(f"column {name} must hold numbers: {str(error)[:200]!r}") from error
+    if np.isinf(numbers).any():
+        raise DataError(f"column {name} must hold numbers, and not infinity")
     return numbers

@@ -114,8 +114,9 @@ def submit_in_own_order():
     """Spies on the transport, below the sequencer: a size tells one collective from another."""
     transport, launched = engine.current().cpu, []
     for kind in ("allreduce", "broadcast", "alltoall"):
+        real = getattr(transport, kind)
 
-        def spy(data, *rest, kind=kind, real=getattr(transport, kind)):
+        def spy(data, *rest, kind=kind, real=real):
             launched.append(kind if kind == "alltoall" else (kind, sum(each.numel() for each in data)))
             real(data, *rest)
 
@@ -150,7 +151,9 @@ def test_all_ranks_launch_their_collectives_in_one_order(layout):
 
 
 def share_long_values():
-    assert collectives.share("x" * 2_500_000 * rd.rank(), kind="test") == ["x" * 2_500_000 * n for n in range(rd.size())]
+    assert collectives.share("x" * 2_500_000 * rd.rank(), kind="test") == [
+        "x" * 2_500_000 * n for n in range(rd.size())
+    ]
     same = "y" * 1_500_000
     assert collectives.share(same, kind="test") == [same] * rd.size()
 

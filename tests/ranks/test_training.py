@@ -125,7 +125,11 @@ def compare(loop, sparse="adagrad", combiner="sum", passes=1):
     for step in range(6):
         mine = loop(model, optimizers, lambda loss: loss(rd.rank()), step, kept)
         expected = loop(
-            reference, reference_optimizers, lambda loss: sum(map(loss, range(rd.size()))) / rd.size(), step, reference_kept
+            reference,
+            reference_optimizers,
+            lambda loss: sum(map(loss, range(rd.size()))) / rd.size(),
+            step,
+            reference_kept,
         )
         torch.testing.assert_close(mine, expected, rtol=1e-4, atol=1e-5)
         torch.testing.assert_close(weights(model), weights(reference), rtol=1e-4, atol=1e-5)
@@ -173,7 +177,9 @@ def watch_buckets():
     optimizer = rd.DistributedOptimizer(torch.optim.SGD([*first.parameters(), *last.parameters()], lr=0.1))
     hidden = first(torch.ones(1, 8))
     hidden = hidden - hidden.detach() + rd.rank()
-    hidden.register_hook(lambda _: wait_until(lambda: last.weight.grad is not None and last.weight.grad.eq(0.5).all()) and None)
+    hidden.register_hook(
+        lambda _: wait_until(lambda: last.weight.grad is not None and last.weight.grad.eq(0.5).all()) and None
+    )
     last(hidden).sum().backward()
     optimizer.synchronize()
     with optimizer.skip_synchronize():
@@ -257,7 +263,11 @@ def misuse_a_table():
         (ValueError, "Adam cannot update a ShardedEmbedding", torch.optim.Adam(model.parameters()).step),
         (ValueError, "split_parameters", lambda: rd.DistributedOptimizer(torch.optim.SGD(model.parameters()))),
         (ValueError, "takes only tables", lambda: rd.optim.SparseSGD(model.parameters())),
-        (RuntimeError, "inside DistributedDataParallel", lambda: nn.parallel.DistributedDataParallel(model.table)(keys)),
+        (
+            RuntimeError,
+            "inside DistributedDataParallel",
+            lambda: nn.parallel.DistributedDataParallel(model.table)(keys),
+        ),
         (NotImplementedError, "no CUDA kernels", lambda: rd.ShardedEmbedding(ROWS, DIM, device="cuda")),
         (NotImplementedError, "no CUDA kernels", lambda: model.to("meta")),
         (NotImplementedError, "float32", model.half),

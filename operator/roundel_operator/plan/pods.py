@@ -40,7 +40,7 @@ class Pod:
 def read(pod: Object, *, trainer: str) -> Pod:
     metadata, status = pod["metadata"], pod.get("status", {})
     worker = int(metadata["labels"][identity.WORKER_LABEL])
-    state = next((each["state"] for each in status.get("containerStatuses", ()) if each["name"] == trainer), {})
+    state: Object = next((each["state"] for each in status.get("containerStatuses", ()) if each["name"] == trainer), {})
     conditions = {each["type"]: each for each in status.get("conditions", ())}
     return Pod(
         name=metadata["name"],

@@ -139,7 +139,10 @@ def _build(kind: Any, value: Any) -> Any:
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
         fields = [field for field in dataclasses.fields(kind) if field.name in value]
         return kind(**{field.name: _build(field.type, value[field.name]) for field in fields})
-    if value in options if origin is Literal else type(value) is kind or (kind is float and type(value) is int):
+    if kind is float:
+        if type(value) in (int, float) and abs(value) < 1e300:  # NaN and infinity would not go into a status.
+            return value
+    elif value in options if origin is Literal else type(value) is kind:
         return value
     raise TypeError(f"{value!r:.40} is no {kind}")
 

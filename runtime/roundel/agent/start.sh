@@ -8,7 +8,10 @@ case "${1##*/}" in python*) own=$1 ;; *) own=python3 ;; esac
 
 for python in "$own" python3 python /opt/conda/bin/python /usr/local/bin/python3 /usr/bin/python3 /usr/bin/python3.1?; do
   if "$python" -I -S -c "$usable" >/dev/null 2>&1; then
-    exec "$python" -I -S "${0%/*}/lib" "$@"
+    # A shell drops variables with names like a.b, and adds some of its own. The ranks get the container's.
+    exec "$python" -I -S "${0%/*}/lib" "$@" 3<<END
+$(base64 </proc/$$/environ)
+END
   fi
 done
 

@@ -62,7 +62,9 @@ class _Worker:
         self._meter = Meter(config.processes)
         self._incarnation = secrets.token_hex(8)
         self._failures: list[Dated] = []  # Those that are no rank's.
-        self._started = self._told_to_stop = False
+        self._started = False
+        self._stopped: Dated | None = None
+        self._idle_since: float | None = None
         self._stopping_since: float | None = None
         self._signals_due = {signal.SIGTERM: _SETTLE_SECONDS, signal.SIGKILL: _SETTLE_SECONDS + config.grace_seconds}
         self._answered_at = self._complained_at = time.monotonic()
@@ -92,8 +94,8 @@ class _Worker:
                 if report.state != "running":
                     return directive.outcome
                 self._signal(signal.SIGKILL)  # The job has given this worker up for lost, and gone on without it.
-            elif self._told_to_stop and not self._started:
-                return Outcome(self._failures[0].failure)
+            elif self._stopped and report.state != "running" and self._has_lingered(report):
+                return Outcome(self._stopped.failure, report.progress)
             elif directive.members and not self._started:
                 self._start(directive.members)
                 continue
@@ -105,6 +107,11 @@ class _Worker:
             with contextlib.suppress(queue.Empty):
                 # The larger the job, the less often each worker may take worker 0's time.
                 self._wakeups.get(timeout=max(0.5 if busy else 0.05, self._config.workers / 500))
+
+    def _has_lingered(self, report: Report) -> bool:
+        """A worker that was told to stop waits a moment for the job's outcome, and no longer: others may be dead."""
+        self._idle_since = self._idle_since or time.monotonic()
+        return report.state == "waiting" or time.monotonic() - self._idle_since > _SETTLE_SECONDS
 
     def _wake(self) -> None:
         self._wakeups.put(None)
@@ -139,12 +146,12 @@ class _Worker:
         self._complain(f"cannot reach {where}: {error}")
         # Once the job has started, a refusal means that worker 0's agent is dead, and not merely cut off.
         limit = _SETTLE_SECONDS if isinstance(error, ConnectionRefusedError) else LOST_SECONDS
-        if not self._started or not (self._told_to_stop or time.monotonic() - self._answered_at > limit):
+        if not self._started or time.monotonic() - self._answered_at < limit:
             return Directive("wait")
         if report.state == "running":
             return Directive("stop")
         lost = Failure(WORKER_LOST, f"{where} does not answer: {error}", 0)
-        return Directive("exit", outcome=Outcome(report.failure if report.failure and self._told_to_stop else lost))
+        return Directive("exit", outcome=Outcome(self._stopped.failure if self._stopped else lost))
 
     def _complain(self, message: str) -> None:
         if time.monotonic() - self._complained_at > _PATIENT_SECONDS:
@@ -172,23 +179,22 @@ class _Worker:
 
     def _on_stop_signal(self, number: int, _: object) -> None:
         now = time.monotonic()
-        if self._told_to_stop:
+        if self._stopped:
             if number == signal.SIGINT:  # A second Ctrl-C.
                 self._signal(signal.SIGKILL)
             return
-        self._told_to_stop = True
+        message = f"worker {self._config.worker} was told to stop ({signal.strsignal(number)})"
+        self._stopped = Dated(Failure(STOPPED, message, self._config.worker, exit_code=128 + number), now)
         # Ranks that have already finished were not interrupted. Those that exit 0 from here on were.
-        if not self._started or not all(rank.ended for rank in self._ranks):
-            message = f"worker {self._config.worker} was told to stop ({signal.strsignal(number)})"
-            self._failures.append(Dated(Failure(STOPPED, message, self._config.worker, exit_code=128 + number), now))
+        if len(self._ranks) < self._config.processes or not all(rank.ended for rank in self._ranks):
+            self._failures.append(self._stopped)
             self._stopping_since = now - _SETTLE_SECONDS
-            self._escalate()
         self._wake()
 
     def _escalate(self) -> None:
         for number, delay in list(self._signals_due.items()):
             due = self._stopping_since is not None and time.monotonic() - self._stopping_since >= delay
-            if due and self._signals_due.pop(number, None):
+            if due and self._signals_due.pop(number, 0):
                 self._signal(number)
 
     def _signal(self, number: int) -> None:

@@ -74,7 +74,7 @@ def _run_agents(configs: Sequence[Config], host: worker.Host, command: Sequence[
     fork = multiprocessing.get_context("fork")
     agents: dict[int, tuple[BaseProcess, Config]] = {}
     for config in configs:
-        agent = fork.Process(target=_agent, args=(config, host, command))
+        agent: BaseProcess = fork.Process(target=_agent, args=(config, host, command))
         agent.start()
         agents[agent.sentinel] = agent, config
 

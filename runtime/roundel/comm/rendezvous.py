@@ -59,7 +59,7 @@ def connect_store(rank: int, timeout: float) -> dist.Store:
 def gather_ranks(store: dist.Store, place: Placement, patience: Patience) -> int:
     """Waits for every rank. Gives how many consecutive ranks share a pod, or 1 if the pods are not all alike."""
     regular = place.size % place.local_size == 0 and place.rank % place.local_size == place.local_rank
-    store.append("pod sizes", f"{place.local_size if regular else 1} ")
+    store.append("pod sizes", f"{place.local_size if regular else 1} ")  # type: ignore[attr-defined]
     if store.add("arrived", 1) == place.size:
         store.set("complete", "")
     watch = StallWatch(store, place, patience)

@@ -31,7 +31,7 @@ class StallWatch:
         if self._waited(meeting) > min(1.0, self._patience.stall / 4) and not self._signed_in:
             self._signed_in = True
             with contextlib.suppress(dist.DistError):  # The store dies with rank 0, which is noticed elsewhere.
-                self._store.append(key, f"{self._place.rank} ")
+                self._store.append(key, f"{self._place.rank} ")  # type: ignore[attr-defined]
 
         def absent() -> Collection[int]:
             with contextlib.suppress(dist.DistError):

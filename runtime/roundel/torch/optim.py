@@ -37,7 +37,8 @@ class SparseOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             for handle in group["params"]:
                 if pending := handle.pending.for_step():
-                    self._update(handle, *pending, group)
+                    gradient, scale = pending
+                    self._update(handle, gradient, scale, group)
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -1,0 +1,271 @@
+"""`roundel run`, and through it the agent, as a user runs it."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+import urllib.request
+from pathlib import Path
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.launch import wait_until
+
+ROUNDEL = Path(sys.executable).with_name("roundel")
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def python(script, workers=2, processes=2):
+    return ["--workers", str(workers), "--processes", str(processes), "--", "python", "-c", textwrap.dedent(script)]
+
+
+def run(*words):
+    return subprocess.run([ROUNDEL, "run", *words], capture_output=True, text=True, errors="replace")
+
+
+@pytest.fixture
+def start():
+    started = []
+
+    def start(*words):
+        started.append(
+            subprocess.Popen([ROUNDEL, "run", *words], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        )
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.terminate()
+        process.communicate()
+
+
+def printed(output):
+    return {int(rank): json.loads(text) for rank, text in re.findall(r"^\[rank (\d+)\] (.*)", output, re.M)}
+
+
+def is_gone(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("Z")
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+def test_each_rank_gets_torchruns_horovods_and_tensorflows_variables():
+    done = run(*python("import json, os; print(json.dumps(dict(os.environ)))", workers=2, processes=3))
+    assert done.returncode == 0, done.stderr
+    seen = printed(done.stdout)
+    for rank, worker, local_rank in [(0, 0, 0), (1, 0, 1), (2, 0, 2), (3, 1, 0), (4, 1, 1), (5, 1, 2)]:
+        expected = {
+            "RANK": rank,
+            "LOCAL_RANK": local_rank,
+            "GROUP_RANK": worker,
+            "WORLD_SIZE": 6,
+            "LOCAL_WORLD_SIZE": 3,
+        }
+        expected |= {"HOROVOD_RANK": rank, "HOROVOD_LOCAL_RANK": local_rank, "HOROVOD_CROSS_RANK": worker}
+        assert {name: int(seen[rank][name]) for name in expected} == expected
+        tensorflow = json.loads(seen[rank]["TF_CONFIG"])
+        assert (tensorflow["task"]["index"], len(set(tensorflow["cluster"]["worker"]))) == (rank, 6)
+    assert len({(each["MASTER_ADDR"], each["MASTER_PORT"], each["TORCHELASTIC_RUN_ID"]) for each in seen.values()}) == 1
+    assert not list(Path().iterdir())  # Nothing was saved, so no folder is left.
+
+
+def test_ranks_can_meet_at_horovods_rendezvous():
+    script = """
+        import http.client, os
+        host, port = (os.environ[f"HOROVOD_GLOO_RENDEZVOUS_{part}"] for part in ("ADDR", "PORT"))
+        server = http.client.HTTPConnection(host, port)
+        def ask(*request):
+            server.request(*request)
+            answer = server.getresponse()
+            return answer.status, answer.read()
+        rank = int(os.environ["HOROVOD_RANK"])
+        assert ask("GET", f"/global/{rank}") == (404, b"")
+        assert ask("PUT", f"/global/{rank}", bytes([rank, 255]))[0] == 200
+        while ask("GET", f"/global/{1 - rank}") != (200, bytes([1 - rank, 255])):
+            pass
+    """
+    assert run(*python(script, processes=1)).returncode == 0
+
+
+def test_lines_stay_whole_and_carry_their_rank():
+    script = r"""
+        import os
+        mark = os.environ["RANK"].encode()
+        for _ in range(500):
+            for _ in range(10):
+                os.write(1, mark * 30)
+            os.write(1, b"\n")
+        os.write(2, b"10%\r20%\r\n\xff no newline")
+    """
+    done = run(*python(script))
+    assert sorted(done.stdout.splitlines()) == [
+        f"[rank {rank}] {str(rank) * 300}" for rank in range(4) for _ in range(500)
+    ]
+    assert re.findall(r"\[rank 3\] (.*)", done.stderr) == ["10%", "20%", "\ufffd no newline"]
+
+
+@pytest.mark.parametrize("teardown", ["pass", "time.sleep(600)"])
+def test_the_rank_that_raised_first_is_blamed_even_if_it_exits_last(teardown):
+    script = f"""
+        import atexit, os, pathlib, time
+        def linger():
+            pathlib.Path("raised").touch()
+            while not os.path.exists("followed"):
+                time.sleep(0.01)
+            {teardown}
+        if os.environ["RANK"] == "3":
+            atexit.register(linger)
+            raise ValueError("the cause")
+        while not os.path.exists("raised") or os.environ["RANK"] != "0":
+            time.sleep(0.01)
+        atexit.register(pathlib.Path("followed").touch)
+        raise ConnectionError("an effect")
+    """
+    done = run(*python(script))
+    assert done.returncode == 1
+    assert re.search(r"failed: rank 3 failed first.*: ValueError: the cause$", done.stderr)
+
+
+@pytest.mark.parametrize(
+    ("command", "code", "words"),
+    [
+        (["sh", "-c", "test $RANK = 1 && exit 42; sleep 600"], 42, "rank 1 failed first, with exit code 42"),
+        (["sh", "-c", "test $RANK = 1 && kill -KILL $$; sleep 600"], 137, "killed by signal 9"),
+        (["no-such-program"], 127, "cannot run 'no-such-program': No such file"),
+        (["sh", "-c", r"printf '\033[31mred\033]0;x\007' >&2; exit 1"], 1, "exit code 1: red]0;x"),
+    ],
+)
+def test_a_failure_stops_every_rank_and_gives_its_exit_code(command, code, words):
+    done = run("--workers", "2", "--", *command)
+    assert done.returncode == code
+    assert words in done.stderr.splitlines()[-1]
+
+
+def test_a_script_that_exits_0_on_sigterm_has_time_to_finish_and_has_not_succeeded(start):
+    Path("train.py").write_text(
+        "import signal, sys, time\n"
+        "signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.5), print('saved'), sys.exit(0)))\n"
+        "print('ready')\ntime.sleep(600)\n"
+    )
+    process = start("--workers", "2", "--", "sh", "-c", "python train.py; true")
+    assert all("ready" in process.stdout.readline() for _ in range(2))
+    process.terminate()
+    output, errors = process.communicate()
+    assert (process.returncode, output.count("saved")) == (143, 2)
+    assert "told to stop" in errors
+
+
+@pytest.mark.parametrize("victim", ["roundel", "agent 0", "agent 1"])
+def test_no_process_outlives_a_killed_run(victim, start):
+    script = "import os, time; print([os.getpid(), os.getppid()]); time.sleep(600)"
+    process = start(*python(script, processes=1))
+    pids = printed(process.stdout.readline() + process.stdout.readline())
+    os.kill({"roundel": process.pid, "agent 0": pids[0][1], "agent 1": pids[1][1]}[victim], signal.SIGKILL)
+    assert process.wait() != 0
+    wait_until(lambda: all(is_gone(pid) for pair in pids.values() for pid in pair))
+
+
+def test_a_child_that_a_rank_leaves_behind_neither_holds_up_the_job_nor_survives_it():
+    done = run("--", "sh", "-c", "sleep 600 & echo $!")
+    assert done.returncode == 0
+    wait_until(lambda: is_gone(printed(done.stdout)[0]))
+
+
+def listening(pid):
+    """The local addresses, in the kernel's hexadecimal, on which a process listens."""
+    sockets = {str(link.readlink()) for link in Path(f"/proc/{pid}/fd").iterdir() if link.exists()}
+    rows = [
+        line.split() for table in ("tcp", "tcp6") for line in Path(f"/proc/net/{table}").read_text().splitlines()[1:]
+    ]
+    return [row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
+
+
+def test_a_local_run_exports_metrics_and_listens_on_loopback_only(start):
+    script = """
+        import os, time, torch, roundel.torch as rd
+        rd.init()
+        for _ in range(5):
+            rd.progress(samples=8, loss=torch.tensor(0.5, requires_grad=True))
+        print([os.getpid(), os.getppid()])
+        time.sleep(600)
+    """
+    process = start(*python(script, processes=1))
+    pids = printed(process.stdout.readline() + process.stdout.readline())
+    with urllib.request.urlopen(re.search(r"http://\S+", process.stderr.readline())[0]) as response:
+        samples = [
+            each for family in text_string_to_metric_families(response.read().decode()) for each in family.samples
+        ]
+    assert all(each.labels["rank"] == "0" and each.labels["distributedjob"] == "python" for each in samples)
+    values = {each.name: each.value for each in samples}
+    expected = {
+        "roundel_steps_total": 5,
+        "roundel_samples_total": 40,
+        "roundel_loss": 0.5,
+        "roundel_step_seconds_count": 4,
+    }
+    assert {name: values[name] for name in expected} == expected
+    assert {address for pair in pids.values() for pid in pair for address in listening(pid)} == {"0100007F"}
+
+
+MANIFEST = """
+kind: PersistentVolumeClaim
+---
+apiVersion: roundel.dev/v1alpha1
+kind: DistributedJob
+metadata: {name: café}
+spec:
+  workers: 2
+  checkpoint: {claimName: checkpoints, subPath: kept}
+  template:
+    spec:
+      containers:
+        - {name: sidecar, image: other}
+        - name: trainer
+          env: [{name: WORD, value: "it's"}]
+          command: [sh, -c]
+          args: ['printf "%s %s\\n" "$(WORD)" "$$(basename $ROUNDEL_CHECKPOINT_DIR)"']
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_manifest_runs_as_it_would_in_a_pod(encoding):
+    Path("job.yaml").write_text(MANIFEST.replace("café", "job # café\n"), encoding=encoding, newline="\r\n")
+    assert sorted(run("job.yaml").stdout.splitlines()) == ["[rank 0] it's kept", "[rank 1] it's kept"]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (MANIFEST, "metadata.name: the name must start with a letter"),
+        (MANIFEST.replace("workers", "wrokers"), "spec.wrokers: unknown field"),
+        (MANIFEST.replace("  workers", "\tworkers"), "line 8"),
+        ("", "found 0"),
+        (None, "No such file"),
+    ],
+)
+def test_a_bad_manifest_gets_a_message_and_no_traceback(text, words):
+    if text is not None:
+        Path("job.yaml").write_text(text)
+    done = run("job.yaml")
+    assert (done.returncode, "Traceback" in done.stderr) == (2, False)
+    assert words in done.stderr
+
+
+def test_the_library_also_runs_under_torchrun(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    Path("train.py").write_text(
+        "import torch, roundel.torch as rd\nrd.init()\n"
+        "assert rd.allreduce(torch.tensor(rd.rank() + 1), op=rd.Sum) == 3\n"
+    )
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    done = subprocess.run([*torchrun, "--nproc-per-node=2", "train.py"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

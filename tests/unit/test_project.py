@@ -1,0 +1,31 @@
+"""What stands in more than one file agrees."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tomllib
+import yaml
+
+import roundel
+from roundel.job import crd
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("folder", ["crds", "charts/roundel/crds"])
+def test_the_crd_is_what_the_job_model_generates(folder):
+    assert (ROOT / folder / "distributedjobs.yaml").read_text() == crd.render(), "run `make crd`"
+
+
+def test_there_is_one_version():
+    chart = yaml.safe_load((ROOT / "charts/roundel/Chart.yaml").read_text())
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert {chart["version"], chart["appVersion"], project["version"]} == {roundel.__version__}
+    assert f"roundel-runtime:{roundel.__version__}" in (ROOT / "examples/dlrm/job.yaml").read_text()
+
+
+def test_importing_roundel_or_asking_for_help_imports_nothing_heavy():
+    check = "import sys, roundel.cli.main; print(*{'torch', 'tensorflow', 'pydantic', 'kopf'} & sys.modules.keys())"
+    assert subprocess.run([sys.executable, "-c", check], capture_output=True, text=True, check=True).stdout == "\n"
