@@ -26,6 +26,10 @@ ROUNDEL_INLINE void spin_once() {
 #endif
 }
 
+// How many rows ahead to prefetch. Scattered rows are bound by latency until about this many bytes are asked
+// for.
+ROUNDEL_INLINE int64_t rows_ahead(int64_t dim) { return std::clamp<int64_t>((12 << 10) / (4 * dim), 16, 96); }
+
 // Asks for a row's first cache lines. The hardware follows longer rows by itself.
 ROUNDEL_INLINE void prefetch_row(const float* row, int64_t dim) {
   const char* bytes = reinterpret_cast<const char*>(row);

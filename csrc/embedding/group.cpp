@@ -1,8 +1,8 @@
 // From keys to groups of equal addresses. Sorting, unlike hashing, needs no memory that grows with the table,
 // fixes the order in which duplicates are summed, and lets the update walk the shard from front to back.
-#include <array>
 #include <atomic>
 #include <numeric>
+#include <stdexcept>
 #include <utility>
 #include <vector>
 
@@ -38,47 +38,27 @@ bool locate_samples(Layout layout, const int64_t* keys, int64_t begin, int64_t e
   return valid;
 }
 
-// An entry is an address's low bits above a 32-bit position. Sorts by the former, keeping the latter in
-// order, and returns the one of the two buffers that holds the result.
-uint64_t* sort_entries(uint64_t* entries, uint64_t* spare, int64_t count, int bits) {
-  if (count < 48) {
-    std::sort(entries, entries + count);
-    return entries;
-  }
-  const int widest = std::min(kMaxDigitBits, bit_width(count)), passes = (bits + widest - 1) / widest;
-  for (int pass = 0; pass < passes; ++pass) {
-    const int digit_bits = (bits + passes - 1) / passes, shift = 32 + pass * digit_bits;
-    const uint64_t mask = (1u << digit_bits) - 1;
-    std::array<uint32_t, 1 << kMaxDigitBits> next;
-    std::fill_n(next.begin(), mask + 1, 0);
-    for (int64_t i = 0; i < count; ++i) ++next[entries[i] >> shift & mask];
-    std::exclusive_scan(next.begin(), next.begin() + mask + 1, next.begin(), 0u);
-    for (int64_t i = 0; i < count; ++i) spare[next[entries[i] >> shift & mask]++] = entries[i];
-    std::swap(entries, spare);
-  }
-  return entries;
-}
-
-// Deals the entries into `buckets` runs by their high bits, and returns where each run starts.
-std::vector<int64_t> deal(const int64_t* addresses, int64_t count, int low_bits, int64_t buckets,
-                          uint64_t* entries, int threads) {
-  const int64_t grain = std::max(kGrain, (count + threads - 1) / threads), runs = (count + grain - 1) / grain;
-  std::vector<int64_t> places(runs * buckets), starts(buckets + 1);
-  parallel_for(count, grain, threads, [&, addresses, low_bits](int64_t begin, int64_t end) {
-    int64_t* __restrict sizes = &places[begin / grain * buckets];
-    for (int64_t i = begin; i < end; ++i)
-      if (addresses[i] != kPadding) ++sizes[addresses[i] >> low_bits];
-  });
-  for (int64_t bucket = 0, total = 0; bucket < buckets; starts[++bucket] = total)
-    for (int64_t run = 0; run < runs; ++run) total += std::exchange(places[run * buckets + bucket], total);
-  parallel_for(count, grain, threads, [&, addresses, entries, low_bits](int64_t begin, int64_t end) {
-    int64_t* __restrict next = &places[begin / grain * buckets];
-    const uint64_t low = (uint64_t{1} << low_bits) - 1;
-    for (int64_t i = begin; i < end; ++i)
-      if (const int64_t address = addresses[i]; address != kPadding)
-        entries[next[address >> low_bits]++] = (address & low) << 32 | i;
-  });
-  return starts;
+// One pass of a radix sort: deals the entries that `entry(i)` gives into `out` by one digit, keeping their
+// order within it, and dropping padding. Returns how many there are.
+template <class Entry>
+int64_t deal(int64_t count, Entry entry, int shift, int digit_bits, uint64_t* out, int threads) {
+  const int64_t grain = std::max(kGrain / 2, (count + threads - 1) / threads),
+                runs = (count + grain - 1) / grain;
+  const uint64_t digits = 1u << digit_bits;
+  std::vector<uint32_t> places(runs * digits);
+  const auto each_entry = [&](auto visit) {
+    parallel_for(count, grain, threads, [=, &places](int64_t begin, int64_t end) {
+      uint32_t* place = &places[begin / grain * digits];
+      for (int64_t i = begin; i < end; ++i)
+        if (const int64_t value = entry(i); value >= 0) visit(place[value >> shift & (digits - 1)], value);
+    });
+  };
+  each_entry([](uint32_t& size, int64_t) { ++size; });
+  uint32_t total = 0;
+  for (uint64_t digit = 0; digit < digits; ++digit)
+    for (int64_t run = 0; run < runs; ++run) total += std::exchange(places[run * digits + digit], total);
+  each_entry([out](uint32_t& next, int64_t value) { out[next++] = value; });
+  return total;
 }
 
 }  // namespace
@@ -104,45 +84,49 @@ int64_t locate(Layout layout, const int64_t* keys, int64_t batch, int64_t bag, i
 
 int64_t group(const int64_t* addresses, int64_t count, int64_t bound, int64_t* distinct, int32_t* offsets,
               int32_t* positions, uint64_t* scratch, int threads) {
-  // One pass over memory deals the entries into buckets; each of those is then sorted within the cache.
-  const int bits = bit_width(bound - 1), high_bits = std::clamp(bit_width(count) - 7, 0, 10);
-  const int low_bits =
-      std::clamp(bits - high_bits, std::min(bits, std::min(kMaxDigitBits, bit_width(count))), 32);
-  const int64_t buckets = ((bound - 1) >> low_bits) + 1;
-  const std::vector<int64_t> starts = deal(addresses, count, low_bits, buckets, scratch, threads);
+  // An entry is an address above its position, so padding is negative.
+  const int bits = std::max(1, bit_width(bound - 1)), position_bits = bit_width(count);
+  if (bits + position_bits > 63 || position_bits > 31) throw std::length_error("too many keys for one table");
+  const int widest = std::clamp(position_bits, 6, kMaxDigitBits), passes = (bits + widest - 1) / widest;
+  const int digit_bits = (bits + passes - 1) / passes;
+  uint64_t *sorted = scratch, *spare = scratch + count;
+  const auto pack = [=](int64_t i) { return static_cast<uint64_t>(addresses[i]) << position_bits | i; };
+  const int64_t real = deal(count, pack, position_bits, digit_bits, sorted, threads);
+  for (int pass = 1; pass < passes; ++pass) {
+    const auto entry = [sorted](int64_t i) { return sorted[i] & INT64_MAX; };
+    deal(real, entry, position_bits + pass * digit_bits, digit_bits, spare, threads);
+    std::swap(sorted, spare);
+  }
 
-  std::vector<const uint64_t*> sorted(buckets);
-  std::vector<int64_t> first_group(buckets + 1);
-  if (count < kGrain / 4) threads = 1;
-  parallel_for(buckets, 4, threads, [&](int64_t begin, int64_t end) {
-    for (int64_t bucket = begin; bucket < end; ++bucket) {
-      const int64_t start = starts[bucket], size = starts[bucket + 1] - start;
-      const uint64_t* entries = sorted[bucket] =
-          sort_entries(scratch + start, scratch + count + start, size, low_bits);
-      int64_t groups = size > 0;
-      for (int64_t i = 1; i < size; ++i) groups += entries[i] >> 32 != entries[i - 1] >> 32;
-      first_group[bucket + 1] = groups;
-    }
+  // Each thread takes a run that starts where a group does, and must know how many groups come before it.
+  const int64_t runs = real < kGrain ? 1 : threads;
+  std::vector<int64_t> starts(runs + 1, real), first_group(runs + 1);
+  for (int64_t run = 0; run < runs; ++run) {
+    const uint64_t boundary = run ? sorted[real / runs * run] >> position_bits << position_bits : 0;
+    starts[run] = std::lower_bound(sorted, sorted + real, boundary) - sorted;
+  }
+  parallel_for(runs - 1, 1, threads, [&, sorted, position_bits](int64_t run, int64_t) {
+    int64_t groups = starts[run] < starts[run + 1];
+    for (int64_t i = starts[run] + 1, end = starts[run + 1]; i < end; ++i)
+      groups += (sorted[i] ^ sorted[i - 1]) >> position_bits != 0;
+    first_group[run + 1] = groups;
   });
-  std::partial_sum(first_group.begin(), first_group.end(), first_group.begin());
+  std::partial_sum(first_group.begin(), first_group.end() - 1, first_group.begin());
 
   offsets[0] = 0;
-  parallel_for(buckets, 4, threads, [&](int64_t begin, int64_t end) {
-    for (int64_t bucket = begin; bucket < end; ++bucket) {
-      const uint64_t* entries = sorted[bucket];
-      const int64_t start = starts[bucket], size = starts[bucket + 1] - start, high = bucket << low_bits;
-      int64_t current = first_group[bucket] - 1;
-      uint64_t previous = ~uint64_t{0};
-      for (int64_t i = 0; i < size; ++i) {  // Every member rewrites its group, which spares a branch.
-        const uint64_t low = entries[i] >> 32;
-        current += low != std::exchange(previous, low);
-        distinct[current] = high | low;
-        offsets[current + 1] = start + i + 1;
-        positions[start + i] = static_cast<int32_t>(entries[i]);
-      }
+  parallel_for(runs, 1, threads, [=, &starts, &first_group](int64_t run, int64_t) {
+    int64_t current = first_group[run] - 1, previous = kPadding;
+    for (int64_t i = starts[run], end = starts[run + 1]; i < end; ++i) {
+      const uint64_t entry = sorted[i];
+      const int64_t address = entry >> position_bits;
+      current += address != std::exchange(previous, address);
+      distinct[current] = address;  // Every member rewrites its group, which spares a branch.
+      offsets[current + 1] = i + 1;
+      positions[i] = entry & ((uint64_t{1} << position_bits) - 1);
     }
+    if (run == runs - 1) first_group[runs] = current + 1;
   });
-  return first_group[buckets];
+  return first_group[runs];
 }
 
 void number_positions(const int32_t* offsets, const int32_t* positions, int64_t groups, int64_t* index,

@@ -29,9 +29,9 @@ struct Matrix {
 int64_t locate(Layout layout, const int64_t* keys, int64_t batch, int64_t bag, int64_t* addresses,
                int threads);
 
-// Finds the distinct addresses, which are below `bound` (at most 2^40), in ascending order. Number g stood at
+// Finds the distinct addresses, which are below `bound`, in ascending order. Number g stood at
 // positions[offsets[g]..offsets[g + 1]), ascending. Padding is left out. Returns how many there are.
-// `scratch` holds 2 * count values.
+// `scratch` holds 2 * count values. An address and a position must fit in 63 bits together.
 int64_t group(const int64_t* addresses, int64_t count, int64_t bound, int64_t* distinct, int32_t* offsets,
               int32_t* positions, uint64_t* scratch, int threads);
 

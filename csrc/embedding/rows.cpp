@@ -6,7 +6,6 @@
 namespace roundel {
 namespace {
 
-constexpr int64_t kAhead = 16;
 constexpr int64_t kGrainFloats = 1 << 17;
 
 ROUNDEL_VECTORISED void initialise_rows(Layout layout, int64_t rank, uint64_t seed, float bound,
@@ -25,8 +24,10 @@ ROUNDEL_VECTORISED void initialise_rows(Layout layout, int64_t rank, uint64_t se
 template <class Rate>
 ROUNDEL_VECTORISED void descend_rows(Matrix<float> shard, const int64_t* rows, Matrix<const float> gradients,
                                      Rate rate, int64_t begin, int64_t end) {
+  const int64_t ahead =
+      rows_ahead(shard.dim) / 4;  // Ascending rows need less, and more crowds out the gradients.
   for (int64_t i = begin; i < end; ++i) {
-    const int64_t later = rows[std::min(i + kAhead, end - 1)];
+    const int64_t later = rows[std::min(i + ahead, gradients.rows - 1)];
     prefetch_row(shard[later], shard.dim);
     const float step = rate(i, later);
     float* values = shard[rows[i]];

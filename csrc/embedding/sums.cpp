@@ -9,17 +9,17 @@
 namespace roundel {
 namespace {
 
-constexpr int64_t kAhead = 32;  // Rows fetched before they are needed.
 constexpr int64_t kGrainFloats = 1 << 17;
 constexpr int64_t kCacheFloats = 6 << 20;  // A larger output would only push the table out of the cache.
 
 // The rows of `source` that make up each output row: members first(i) to first(i + 1).
+template <bool kOneKeyPerBag>
 struct Bags {
   static constexpr bool kPadded = true;
   const int64_t* index;
   int64_t bag;
 
-  ROUNDEL_INLINE int64_t first(int64_t out_row) const { return out_row * bag; }
+  ROUNDEL_INLINE int64_t first(int64_t out_row) const { return kOneKeyPerBag ? out_row : out_row * bag; }
   ROUNDEL_INLINE int64_t row(int64_t member) const { return index[member]; }
 };
 
@@ -41,6 +41,7 @@ struct Task {
   float scale;
   float* squares;  // Groups only.
   bool past_cache;
+  int64_t ahead;
 };
 
 // Sums `Width` columns of one output row in registers, and returns the sum of their squares.
@@ -50,7 +51,7 @@ ROUNDEL_INLINE float sum_columns(const Task& task, int64_t dim, Members members,
   float sums[Width] = {};
   for (int64_t member = members.first(out_row), end = members.first(out_row + 1); member < end; ++member) {
     if (column == 0)
-      prefetch_row(task.source.data + members.row(std::min(member + kAhead, last_member)) * dim, dim);
+      prefetch_row(task.source.data + members.row(std::min(member + task.ahead, last_member)) * dim, dim);
     const int64_t row = members.row(member);
     if (Members::kPadded && row == kPadding) continue;
     const float* values = task.source.data + row * dim + column;
@@ -105,6 +106,8 @@ ROUNDEL_VECTORISED double sum_rows(const Task task, Members members, int64_t beg
       return sum_rows_of(task, 32, members, begin, end);
     case 64:
       return sum_rows_of(task, 64, members, begin, end);
+    case 128:
+      return sum_rows_of(task, 128, members, begin, end);
     default:
       return sum_rows_of(task, task.out.dim, members, begin, end);
   }
@@ -114,7 +117,8 @@ template <class Members>
 double sum_all(Matrix<const float> source, Members members, float scale, Matrix<float> out, float* squares,
                int threads) {
   const bool aligned = out.dim % 4 == 0 && reinterpret_cast<uintptr_t>(out.data) % 16 == 0;
-  const Task task{source, out, scale, squares, aligned && out.rows * out.dim > kCacheFloats};
+  const Task task{
+      source, out, scale, squares, aligned && out.rows * out.dim > kCacheFloats, rows_ahead(out.dim)};
   const int64_t grain = kGrainFloats / out.dim + 1;
   std::vector<double> totals(out.rows / grain + 1);
   parallel_for(out.rows, grain, threads, [&](int64_t begin, int64_t end) {
@@ -126,7 +130,10 @@ double sum_all(Matrix<const float> source, Members members, float scale, Matrix<
 }  // namespace
 
 void sum_bags(Matrix<const float> source, const int64_t* index, int64_t bag, Matrix<float> out, int threads) {
-  sum_all(source, Bags{index, bag}, 1, out, nullptr, threads);
+  if (bag == 1)
+    sum_all(source, Bags<true>{index, 1}, 1, out, nullptr, threads);
+  else
+    sum_all(source, Bags<false>{index, bag}, 1, out, nullptr, threads);
 }
 
 double sum_groups(Matrix<const float> source, const int32_t* offsets, const int32_t* positions, int64_t bag,

@@ -54,7 +54,7 @@ def test_the_first_key_outside_its_slot_is_found(layout, key, data):
 @given(
     seeds,
     st.sampled_from([0, 1, 47, 48, 1000, 20_000, 140_000]),
-    st.sampled_from([1, 2, 1000, 2**21 + 1, 2**33, 2**40]),
+    st.sampled_from([1, 2, 1000, 2**21 + 1, 2**33, 2**36]),
 )
 def test_grouping_matches_a_stable_sort(seed, count, bound):
     addresses = draw_addresses(seed, count, bound)

@@ -19,7 +19,7 @@ TOKEN_VARIABLE = "ROUNDEL_AGENT_TOKEN"
 ADDRESS_VARIABLE = "ROUNDEL_AGENT_ADDRESS"
 CPUS_VARIABLE = "ROUNDEL_AGENT_MILLICPUS"
 
-AGENT_DIR = "/roundel"
+AGENT_DIR = "/.roundel"  # Without the dot, a script run from / could import it as an empty package.
 AGENT_COMMAND = (f"{AGENT_DIR}/sh", f"{AGENT_DIR}/start.sh")
 
 # The reasons for a failure that are no fault of the job's.

@@ -69,7 +69,7 @@ def write(states: Mapping[str, Any], step: int, make_folder: Callable[[], Path])
 
 def read(save: Path, states: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:
     """Collective. Gives the saved step and state dicts. The shards within `states` are filled in place."""
-    manifest = on_rank_zero(lambda: folder.read_manifest(save), kind="checkpoint restore", names=sorted(states))
+    manifest = on_rank_zero(lambda: folder.read_manifest(save), kind="checkpoint restore", names=str(sorted(states)))
     if missing := [name for name in states if name not in manifest["state"]]:
         raise CheckpointError(f"it holds {', '.join(manifest['state'])}, but not {', '.join(missing)}")
     shards = {array.path: array.value for array in encode_states(states)[1] if isinstance(array.value, Shard)}

@@ -49,9 +49,9 @@ class _Pool:
         if size < _SMALLEST:
             return torch.empty(shape, dtype=dtype, device="cpu")
         block = self._take(size)
-        array = np.ndarray(shape, str(dtype).removeprefix("torch."), block)
+        array = np.ndarray(shape, f"i{dtype.itemsize}", block)  # NumPy lacks bfloat16.
         weakref.finalize(array, self._returned.append, block).atexit = False
-        return torch.from_numpy(array)
+        return torch.from_numpy(array).view(dtype)
 
     def _take(self, size: int) -> mmap.mmap:
         with self._lock:

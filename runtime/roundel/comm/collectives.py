@@ -111,8 +111,11 @@ def broadcast(tensors: Sequence[torch.Tensor], root: int, *, name: str = "") -> 
 
 def share(value: Any, *, kind: str, **terms: object) -> list[Any]:
     """Gives each rank's value, which is small and plain enough for JSON. It costs one round and no transport."""
-    announcement = Announcement("", {"kind": kind, **terms}, json.dumps(value))
-    notes = engine.current().sequencer.run(Operation(announcement, lambda notes: notes))
+    connected = engine.current()
+    if connected.place.size == 1:
+        return [value]
+    announcement = _announce_note(kind, json.dumps(value), **terms)
+    notes = connected.sequencer.run(Operation(announcement, lambda notes: notes))
     values = {note: json.loads(note) for note in set(notes)}
     return [values[note] for note in notes]
 
@@ -160,6 +163,11 @@ def _describe(tensors: Sequence[torch.Tensor]) -> tuple[_Description, ...]:
         if tensor.is_conj() or tensor.is_neg() or (not tensor.data_ptr() and tensor.numel()):
             raise ValueError(f"this {type(tensor).__name__} does not hold its own values; pass a plain copy of it")
     return tuple([(tensor.dtype, tensor.shape, tensor.is_cuda) for tensor in tensors])
+
+
+@functools.lru_cache(maxsize=16)
+def _announce_note(kind: str, note: str, **terms: object) -> Announcement:
+    return Announcement("", {"kind": kind, **terms}, note)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -10,13 +11,17 @@ from roundel._native import Combine, PeerLost
 from roundel.comm.errors import RankLostError
 from roundel.comm.process_group import ProcessGroup, pack, unpack
 from roundel.comm.shared_memory import SharedMemory
-from roundel.comm.tree import Tree
+from roundel.comm.tree import FAN_OUT, Tree
+
+_TREE_BYTES = 512 << 10  # What the busiest rank in the tree may receive before Gloo's ring is the quicker.
+_FOLDS = {Combine.sum: np.add, Combine.min: np.minimum, Combine.max: np.maximum, Combine.product: np.multiply}
 
 
 class Pods:
     def __init__(self, store: dist.Store, *, rank: int, size: int, pod_size: int, timeout: float) -> None:
         self._pod_size = pod_size
         self._local_rank = rank % pod_size
+        self._small_bytes = _TREE_BYTES // min(size - 1, FAN_OUT)
         self._tree = Tree(store, rank=rank, size=size, timeout=timeout)
         self._world = ProcessGroup.gloo(dist.PrefixStore("world", store), rank=rank, size=size, timeout=timeout)
         self._pod: SharedMemory | None = None
@@ -49,6 +54,9 @@ class Pods:
             group.close()
 
     def allreduce(self, tensors: Sequence[torch.Tensor], combine: Combine, scale: float) -> None:
+        if sum(tensor.nbytes for tensor in tensors) <= self._small_bytes:
+            self._allreduce_small(tensors, combine, scale)
+            return
         with self._naming_the_lost():
             if self._pod is None:
                 self._world.allreduce(tensors, combine, scale)
@@ -75,6 +83,25 @@ class Pods:
     ) -> None:
         with self._naming_the_lost():
             self._world.alltoall(sent, sent_rows, received, received_rows)
+
+    def _allreduce_small(self, tensors: Sequence[torch.Tensor], combine: Combine, scale: float) -> None:
+        tensors = [tensor.detach() for tensor in tensors]
+        flat = pack(tensors)
+        wide = flat.float() if flat.dtype in (torch.float16, torch.bfloat16) else flat
+        mine = wide.numpy()
+
+        def fold(children: list[bytes]) -> bytes:
+            for child in children:
+                _FOLDS[combine](mine, np.frombuffer(child, mine.dtype), out=mine)
+            return mine.tobytes()
+
+        with np.errstate(all="ignore"):
+            result = np.frombuffer(self._tree.reduce(fold), mine.dtype)
+            mine[:] = result if scale == 1 else result * scale
+        with torch.inference_mode():
+            if wide is not flat:
+                flat.copy_(wide)
+            unpack(flat, tensors)
 
     @contextlib.contextmanager
     def _naming_the_lost(self) -> Iterator[None]:

@@ -1,6 +1,8 @@
 """The transport over a torch.distributed group: Gloo between pods, NCCL between GPUs."""
 
-from collections.abc import Sequence
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from roundel._native import Combine
+from roundel.comm import buffers
 
 _OPERATORS = {
     Combine.sum: dist.ReduceOp.SUM,
@@ -19,13 +22,38 @@ _OPERATORS = {
 
 def pack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """One flat tensor with the values of all. A single tensor is not copied."""
-    return tensors[0].view(-1) if len(tensors) == 1 else torch.cat([tensor.view(-1) for tensor in tensors])
+    parts = [tensor.view(-1) for tensor in tensors]
+    if len(parts) == 1:
+        return parts[0]
+    if parts[0].is_cuda:
+        return torch.cat(parts)
+    return torch.cat(parts, out=buffers.empty(sum(map(len, parts)), dtype=parts[0].dtype))
 
 
 def unpack(flat: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
     if len(tensors) > 1:
         parts = flat.split([tensor.numel() for tensor in tensors])
         torch._foreach_copy_([tensor.view(-1) for tensor in tensors], list(parts))
+
+
+@contextlib.contextmanager
+def _batch_scheduling() -> Iterator[None]:
+    """Threads started within this never preempt the thread that wakes them.
+
+    Gloo's event loop spins on a lock that its waker holds. When cores are few, that costs a whole time slice.
+    """
+    ordinary = os.sched_getscheduler(0) == os.SCHED_OTHER
+
+    def switch(policy: int) -> None:
+        with contextlib.suppress(OSError):  # Sandboxed kernels may refuse.
+            if ordinary:
+                os.sched_setscheduler(0, policy, os.sched_param(0))
+
+    switch(os.SCHED_BATCH)
+    try:
+        yield
+    finally:
+        switch(os.SCHED_OTHER)
 
 
 class ProcessGroup:
@@ -36,7 +64,8 @@ class ProcessGroup:
 
     @classmethod
     def gloo(cls, store: dist.Store, *, rank: int, size: int, timeout: float) -> "ProcessGroup":
-        return cls(dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout)))
+        with _batch_scheduling():
+            return cls(dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout)))
 
     @classmethod
     def nccl(cls, store: dist.Store, *, rank: int, size: int, timeout: float) -> "ProcessGroup":

@@ -1,10 +1,12 @@
 """The channel of a job that spans pods: messages go up a tree of TCP connections to rank 0, and come back down.
 
-Gloo could carry them, but it cannot say which rank is gone, and cannot pass the reason on.
+Gloo could carry them, but it cannot say which rank is gone, and cannot pass the reason on. Small tensors are reduced
+along the tree too: one trip up and down is several times quicker than Gloo's ring.
 """
 
 import contextlib
 import json
+import os
 import secrets
 import select
 import socket
@@ -18,11 +20,12 @@ from roundel.comm.errors import RankLostError
 from roundel.comm.rendezvous import own_address
 
 FAN_OUT = 16
+_EAGER_SECONDS = 200e-6  # Polling for this long usually spares a sleep, which costs more than the trip itself.
 
 _HEADER = struct.Struct("!cI")
 _HELLO = struct.Struct("!16sI")
 # A frame's kind. SAME holds the one message that all the ranks it speaks for sent; MIXED maps messages to ranks.
-_SAME, _MIXED, _ABANDONED = b"=", b"*", b"!"
+_SAME, _MIXED, _DATA, _ABANDONED = b"=", b"*", b"#", b"!"
 
 _Frame = tuple[bytes, bytes]
 
@@ -30,6 +33,7 @@ _Frame = tuple[bytes, bytes]
 class Tree:
     def __init__(self, store: dist.Store, *, rank: int, size: int, timeout: float, fan_out: int = FAN_OUT) -> None:
         self._rank, self._size, self._fan_out = rank, size, fan_out
+        self._timeout = timeout
         self._children = self._children_of(rank)
         self._parent = (rank - 1) // fan_out if rank else None
         self._links: dict[int, socket.socket] = {}
@@ -48,12 +52,7 @@ class Tree:
             self._poll.register(link, select.POLLIN)
 
     def exchange(self, message: bytes, waiting: Callable[[], None]) -> list[bytes]:
-        frame = self._merge(message, self._receive(len(self._children), waiting))
-        if self._parent is not None:
-            self._send([self._parent], frame)
-            frame = self._receive(1, waiting)[self._parent]
-        self._send(self._children, frame)
-        kind, body = frame
+        kind, body = self._up_and_down(lambda frames: self._merge(message, frames), waiting)
         if kind == _SAME:
             return []
         messages = [b""] * self._size
@@ -62,6 +61,16 @@ class Tree:
             for rank in ranks:
                 messages[rank] = encoded
         return messages
+
+    def reduce(self, fold: Callable[[list[bytes]], bytes]) -> bytes:
+        """`fold` adds this rank's part to its children's results, which come in rank order. Gives rank 0's result."""
+        deadline = time.monotonic() + self._timeout
+
+        def waiting() -> None:
+            if time.monotonic() > deadline:
+                raise RankLostError(f"a neighbour of rank {self._rank} stopped in the middle of a collective")
+
+        return self._up_and_down(lambda frames: (_DATA, fold([frames[each][1] for each in self._children])), waiting)[1]
 
     def abandon(self, reason: str) -> None:
         self._send(self._links, (_ABANDONED, reason.encode()))
@@ -78,6 +87,14 @@ class Tree:
     def hang_up(self) -> None:
         for link in self._links.values():
             link.close()
+
+    def _up_and_down(self, combine: Callable[[dict[int, _Frame]], _Frame], waiting: Callable[[], None]) -> _Frame:
+        frame = combine(self._receive(len(self._children), waiting))
+        if self._parent is not None:
+            self._send([self._parent], frame)
+            frame = self._receive(1, waiting)[self._parent]
+        self._send(self._children, frame)
+        return frame
 
     def _children_of(self, rank: int) -> range:
         return range(rank * self._fan_out + 1, min(self._size, (rank + 1) * self._fan_out + 1))
@@ -120,10 +137,12 @@ class Tree:
     def _receive(self, count: int, waiting: Callable[[], None]) -> dict[int, _Frame]:
         """Only the expected peers have anything to say, but all are watched, since any may be lost."""
         frames: dict[int, _Frame] = {}
+        eager_until = time.monotonic() + _EAGER_SECONDS
         while len(frames) < count:
-            ready = self._poll.poll(50)
+            eager = time.monotonic() < eager_until
+            ready = self._poll.poll(0 if eager else 50)
             if not ready:
-                waiting()
+                os.sched_yield() if eager else waiting()
             for fd, _ in ready:
                 frames[self._rank_at[fd]] = self._read_frame(self._rank_at[fd])
         return frames

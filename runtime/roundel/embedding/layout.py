@@ -4,8 +4,9 @@ import functools
 import itertools
 from dataclasses import dataclass
 
-MAX_ROWS = 1 << 39
-MAX_KEYS = (1 << 31) - 1  # In one rank's lookup.
+# The kernels pack an address and a position into 63 bits. One bit is left for the shards' padding.
+MAX_ROWS = 1 << 35
+MAX_KEYS = (1 << 27) - 1  # In one rank's lookup.
 
 
 @dataclass(frozen=True)

@@ -81,8 +81,9 @@ def finish() -> None:
 
 def _publish_norms(due_tables: list[TableParticipant], dense: list[list[torch.Tensor]]) -> None:
     """A GradScaler judges each optimizer alone. An overflow anywhere is shown to all, so that all skip the step."""
-    dense_norm = float(torch.nn.utils.get_total_norm([gradient for gradients in dense for gradient in gradients]))
-    mine = [int(not math.isfinite(dense_norm)), *(table.squared_norm for table in due_tables)]
+    flat = [gradient for gradients in dense for gradient in gradients]
+    overflowed = bool(flat) and not math.isfinite(torch.nn.utils.get_total_norm(flat))
+    mine = [int(overflowed), *(table.squared_norm for table in due_tables)]
     dense_overflows, *squares = map(sum, zip(*collectives.share(mine, kind="gradient norm"), strict=True))
     tables_overflowed = not math.isfinite(sum(squares))
     for table, square in zip(due_tables, squares, strict=True):

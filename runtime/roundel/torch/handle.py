@@ -1,5 +1,6 @@
 """The parameter that stands for a sharded table among a model's parameters."""
 
+import array
 import math
 import weakref
 from collections.abc import Sequence
@@ -62,8 +63,9 @@ class TableGradient:
         return self._table.gradient.squared_norm if self._table.gradient else 0.0
 
     def publish(self, norm: float) -> None:
-        self._handle.grad = torch.tensor([norm, norm * _WITNESS], dtype=torch.float32, device="cpu")
-        self._published = self._handle.grad.tolist()[0]
+        values = array.array("f", [norm, norm * _WITNESS])  # A third of the cost of torch.tensor().
+        self._published = values[0]
+        self._handle.grad = torch.frombuffer(values, dtype=torch.float32)
 
     def _scale(self) -> float:
         """What has been done to `.grad` since it was published."""
