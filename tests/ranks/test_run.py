@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.launch import wait_until
 
+ROOT = Path(__file__).parents[2]
 ROUNDEL = Path(sys.executable).with_name("roundel")
 
 
@@ -269,3 +270,11 @@ def test_the_library_also_runs_under_torchrun(monkeypatch):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     done = subprocess.run([*torchrun, "--nproc-per-node=2", "train.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_script_in_the_manual_trains_and_then_resumes():
+    Path("train.py").write_text(re.search(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.S)[1])
+    first = run("--processes", "2", "--checkpoint-dir", "saved", "--", "python", "train.py")
+    assert "step 100 is saved; to resume, add --checkpoint-dir saved" in first.stderr
+    second = run("--checkpoint-dir", "saved", "--", "python", "train.py")
+    assert second.stderr.endswith("succeeded at step 100\n")

@@ -1,5 +1,6 @@
 """What stands in more than one file agrees."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ import tomllib
 import yaml
 
 import roundel
-from roundel.job import crd
+from roundel.job import crd, manifest
 
 ROOT = Path(__file__).parents[2]
 
@@ -17,6 +18,11 @@ ROOT = Path(__file__).parents[2]
 @pytest.mark.parametrize("folder", ["crds", "charts/roundel/crds"])
 def test_the_crd_is_what_the_job_model_generates(folder):
     assert (ROOT / folder / "distributedjobs.yaml").read_text() == crd.render(), "run `make crd`"
+
+
+def test_the_readmes_manifest_is_valid():
+    text = re.search(r"```yaml\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    assert manifest.parse(text.encode()).spec.processes == 2
 
 
 def test_there_is_one_version():
