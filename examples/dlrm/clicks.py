@@ -1,6 +1,7 @@
 """Click data in Criteo's shape: a label, 13 counts and 26 categories a row. It is read from a file, or generated."""
 
 import functools
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,6 +41,14 @@ class Data:
     def batch(self, step: int, share: range, batch_size: int) -> Clicks:
         """The rows at `share` of a step's global batch."""
         return self.training[(step * batch_size + torch.tensor(share)) % len(self.training)]
+
+    def state_dict(self) -> dict[str, int]:
+        """Keys are numbered as the file brings them, so a checkpoint means nothing with another file."""
+        return {"crc32": zlib.crc32(self.held_out.keys.numpy().tobytes())}
+
+    def load_state_dict(self, saved: dict[str, int]) -> None:
+        if saved != self.state_dict():
+            raise DataError("it was trained on other data")
 
 
 def generate(count: int = 900_000) -> Data:
@@ -81,6 +90,10 @@ def read_criteo(path: Path) -> Data:
     return Data([max(1, len(each.dictionary)) for each in categories], training, held_out)
 
 
+def _skip_if_blank(row: pyarrow.csv.InvalidRow) -> str:
+    return "error" if row.text.strip() else "skip"
+
+
 def _read_table(path: Path) -> pa.Table:
     with pa.input_stream(path) as stream:
         first_line = next(iter(stream.read(1 << 16).strip(b"\r\n").splitlines()), b"")
@@ -88,7 +101,9 @@ def _read_table(path: Path) -> pa.Table:
         table = pyarrow.csv.read_csv(
             path,
             pyarrow.csv.ReadOptions(column_names=COLUMNS, use_threads=False),  # With threads, errors name no row.
-            pyarrow.csv.ParseOptions(delimiter="\t" if b"\t" in first_line else ","),
+            pyarrow.csv.ParseOptions(
+                delimiter="\t" if b"\t" in first_line else ",", invalid_row_handler=_skip_if_blank
+            ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(COLUMNS, pa.string())),
         )
     except pa.ArrowInvalid as error:
@@ -97,7 +112,7 @@ def _read_table(path: Path) -> pa.Table:
     table = pa.table([pc.if_else(pc.equal(column, ""), None, column) for column in cells], names=COLUMNS)
     table = table.filter(functools.reduce(pc.or_, map(pc.is_valid, table.columns)))  # Spreadsheets leave empty rows.
     first_row = [column[0].as_py() or "" for column in table.columns] if len(table) else []
-    if not first_row or not first_row[0][:1].isalpha():
+    if not first_row or not all(cell[:1].isalpha() for cell in first_row[: 1 + DENSE_FEATURES]):
         return table
     names = [name.lower() for name in first_row]
     if set(names) == {name.lower() for name in COLUMNS}:  # The usual names may come in any order.

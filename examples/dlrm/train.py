@@ -75,7 +75,9 @@ def main() -> None:
     dense_opt = rd.DistributedOptimizer(torch.optim.Adam(dense, lr=2e-3), model.named_parameters())
     rd.broadcast_parameters(model.state_dict(), root_rank=0)
 
-    checkpoints = rd.Checkpointer(model=model, sparse_opt=sparse_opt, dense_opt=dense_opt, every=args.checkpoint_every)
+    checkpoints = rd.Checkpointer(
+        model=model, sparse_opt=sparse_opt, dense_opt=dense_opt, data=data, every=args.checkpoint_every
+    )
     first = checkpoints.restore()
     say(
         f"{sum(data.rows):,} rows of {DIM} on {rd.size()} ranks; "

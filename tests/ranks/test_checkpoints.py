@@ -95,6 +95,26 @@ def test_a_run_that_did_not_resume_prunes_only_its_own_checkpoints(tmp_path):
     assert saves(tmp_path) == ["run-0001/0001-step-2", "run-0001/0002-step-4", "run-0002/0003-step-2"]
 
 
+def save_two_histories(directory):
+    last, best = (rd.Checkpointer(directory, model=torch.nn.Linear(1, 1)) for _ in range(2))
+    last.save(1)
+    with pytest.raises(rd.CheckpointError, match="give each its own `directory`"):
+        best.save(1)
+    last.save(2)
+    assert best.restore() == 2
+    best.save(3)  # It has resumed, and so takes over.
+    with pytest.raises(rd.CheckpointError, match="another Checkpointer"):
+        last.save(4)
+    for save in folder.list_saves(directory) if rd.rank() == 0 else ():
+        os.truncate(save / "manifest.json", 0)
+    with pytest.raises(rd.CheckpointError, match="every checkpoint"):
+        best.restore()
+
+
+def test_two_checkpointers_cannot_mix_their_histories(tmp_path):
+    on_ranks("1x2", save_two_histories, tmp_path)
+
+
 def flip_a_byte(path, position=-3):
     data = bytearray(path.read_bytes())
     data[position] ^= 1

@@ -61,11 +61,13 @@ def average_extremes():
     assert rd.allreduce(torch.tensor([60000.0], dtype=torch.float16)).item() == 60000
     assert rd.allreduce(torch.tensor([2**63 - 1, -(2**63)])).tolist() == [2**63 - 1, -(2**63)]
     assert rd.allreduce(torch.tensor([127 - rd.rank(), -rd.rank()], dtype=torch.int8)).tolist() == [125, -1]
+    for op in (rd.Min, rd.Max):
+        assert rd.allreduce(torch.full((400_000,), torch.nan if rd.rank() == 2 else 1.0), op=op).isnan().all()
     assert rd.allreduce(torch.tensor(complex(rd.rank(), 1))).item() == 1.5 + 1j
 
 
 @pytest.mark.parametrize("layout", ["1x4", "2x2"])
-def test_an_average_does_not_overflow_on_its_way(layout):
+def test_an_average_does_not_overflow_and_a_nan_is_not_dropped(layout):
     on_ranks(layout, average_extremes)
 
 

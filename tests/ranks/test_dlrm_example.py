@@ -60,6 +60,7 @@ FORMS = {
     "windows.csv": b"\xef\xbb\xbf" + text([HEADER, *ROWS, [""] * 40], ",", "\r\n"),
     "bom.tsv": b"\xef\xbb\xbf" + text(ROWS),
     "packed.csv.gz": gzip.compress(text([HEADER, *ROWS], ",")),
+    "blank-lines.tsv": text([*ROWS[:5], [""], ["  "], *ROWS[5:]]),
     "packed.gz": gzip.compress(text(ROWS)),
     "spaced.csv": text([HEADER, *ROWS], ", "),
     "quoted.csv": text([[f'"{cell}"' for cell in row] for row in [HEADER, *ROWS]], ","),
@@ -83,10 +84,11 @@ def test_every_usual_form_of_the_file_gives_the_same_data(name, clicks, tmp_path
         (text([*ROWS[:5], ["2", *ROWS[5][1:]], *ROWS[6:]]), "row 6 has the label '2'"),
         (text([*ROWS, ["1", "many", *ROWS[0][2:]]]), "column I1 must hold numbers.*many"),
         (text([*ROWS, ["1", "inf", *ROWS[0][2:]]]), "column I1 must hold numbers.*inf"),
+        (text([["n/a", *ROWS[0][1:]], *ROWS]), "column label must hold numbers"),
         (text([HEADER]), "0 rows"),
         (b"", "Empty"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_file_gets_a_message_that_names_the_cause(content, words, clicks, tmp_path):
     (tmp_path / "bad").write_bytes(content)

@@ -3,6 +3,8 @@
 import logging
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -108,6 +110,32 @@ def test_an_absent_rank_is_named_in_the_log_and_at_last_in_an_error(layout, befo
     results = on_ranks(layout, stay_away, tmp_path, before_init, env=env, init=False)
     assert all("s for rank 1; ROUNDEL_TIMEOUT_SECONDS" in results[rank] for rank in (0, 2)), results
     assert "s for rank 1" in (tmp_path / "log-2").read_text()
+
+
+def reduce_in_a_signal_handler(release):
+    if rd.rank() == 1:
+        return wait_until(release.exists)
+    signal.signal(signal.SIGALRM, lambda *_: rd.barrier())
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    message = message_of(rd.barrier)
+    release.touch()
+    return message
+
+
+def test_a_collective_in_a_signal_handler_is_an_error_and_not_a_hang(tmp_path):
+    assert "Set a flag in the handler" in on_ranks("1x2", reduce_in_a_signal_handler, tmp_path / "release")[0]
+
+
+def start_a_child():
+    script = "import roundel.torch as rd; rd.init(); print(rd.rank()); rd.barrier()"
+    child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True) if rd.rank() else None
+    rd.barrier()
+    return child and (child.stdout, child.stderr.splitlines()[-1])
+
+
+def test_a_spawned_child_knows_its_rank_and_does_not_take_its_seat():
+    output, error = on_ranks("1x2", start_a_child)[1]
+    assert output == "1\n" and "child process of a rank" in error
 
 
 def pass_bad_arguments():

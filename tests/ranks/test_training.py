@@ -173,14 +173,12 @@ def test_backward_passes_per_step_changes_no_result(passes):
 def watch_buckets():
     """The last layer's gradient must arrive while this rank's backward is still held up before the first."""
     reducer.BUCKET_BYTES = 100
-    first, last = nn.Linear(8, 8), nn.Linear(8, 8, bias=False)
-    optimizer = rd.DistributedOptimizer(torch.optim.SGD([*first.parameters(), *last.parameters()], lr=0.1))
-    hidden = first(torch.ones(1, 8))
-    hidden = hidden - hidden.detach() + rd.rank()
-    hidden.register_hook(
-        lambda _: wait_until(lambda: last.weight.grad is not None and last.weight.grad.eq(0.5).all()) and None
-    )
-    last(hidden).sum().backward()
+    first, middle, last = (nn.Linear(8, 8, bias=False) for _ in range(3))
+    optimizer = rd.DistributedOptimizer(torch.optim.SGD(nn.Sequential(first, middle, last).parameters(), lr=0.1))
+    early = first(torch.ones(1, 8))
+    early.register_hook(lambda _: wait_until(lambda: last.weight.grad.eq(0.5).all()) and None)
+    hidden = middle(early)
+    last(hidden - hidden.detach() + rd.rank()).sum().backward()
     optimizer.synchronize()
     with optimizer.skip_synchronize():
         optimizer.step()
@@ -203,6 +201,70 @@ def step_unevenly():
 
 def test_ranks_that_do_not_step_together_are_told_so():
     on_ranks("1x2", step_unevenly)
+
+
+def share_a_gradients_memory():
+    """`position.grad` is a view of the gradient that `scale` needs later, after other hooks have run."""
+    reducer.BUCKET_BYTES = 1
+    scale, position, other = (nn.Parameter(torch.ones(4)) for _ in range(3))
+    optimizer = rd.DistributedOptimizer(torch.optim.SGD([scale, position, other], lr=0.1))
+    mine = torch.full((1, 4), rd.rank() + 1.0)
+    scaled = scale * mine
+    scaled.register_hook(lambda _: rd.barrier())  # Whatever has been launched is over by then.
+    ((scaled + 0 * other + position.unsqueeze(0)) * mine).sum().backward()
+    optimizer.step()
+    return scale.grad[0].item(), position.grad[0].item()
+
+
+def test_a_gradient_is_not_averaged_while_autograd_still_reads_its_memory():
+    assert on_ranks("1x2", share_a_gradients_memory) == [((1 + 4) / 2, (1 + 2) / 2)] * 2
+
+
+def run_unlike_passes():
+    a, b = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
+    optimizer = rd.DistributedOptimizer(torch.optim.SGD([a, b], lr=1), backward_passes_per_step=2)
+    for used in (a, b if rd.rank() else a):
+        used.sum().backward()
+    assert (a.grad.item(), b.grad.item()) == (1.5, 0.5)
+    a.grad.data = torch.tensor([float(rd.rank())])
+    optimizer.step()
+    assert a.item() == -0.5
+
+    def skip_a_pass(instead):
+        optimizer.zero_grad()
+        a.sum().backward()
+        instead() if rd.rank() else a.sum().backward()
+
+    skip_a_pass(optimizer.synchronize)
+    assert a.grad.item() == 1.5
+    optimizer.step()
+    with pytest.raises(rd.HorovodInternalError, match=r"rank 1 reached step\(\) while the others were in backward"):
+        skip_a_pass(optimizer.step)
+    with pytest.raises(TypeError, match="would stop averaging"):
+        copy.deepcopy(optimizer)
+
+
+def test_ranks_with_unlike_passes_agree_or_are_told_that_they_cannot():
+    on_ranks("1x2", run_unlike_passes)
+
+
+def stress_a_table():
+    table, half = rd.ShardedEmbedding([10], 4), nn.Parameter(torch.ones(4).half())
+    sparse, _dense = rd.optim.SparseSGD(table.parameters()), rd.DistributedOptimizer(torch.optim.SGD([half]))
+    keys = torch.tensor([[1]])
+    (table(keys).sgn().sum() + (half.float() * 40_000).sum()).backward()  # A gradient with no memory, and a large one.
+    assert table.handle.grad.tolist() == [0, 0]
+    if rd.rank() == 0:
+        sparse.step()
+    with pytest.raises(rd.HorovodInternalError, match="table 0 has taken 1 steps on rank 0, and 0 on rank 1"):
+        table(keys).sum().backward()
+    nn.init.normal_(table.handle)
+    with pytest.raises(RuntimeError, match="holds none of the table's values"):
+        table(keys)
+
+
+def test_a_table_survives_odd_gradients_and_notices_what_would_pass_it_by():
+    on_ranks("1x2", stress_a_table)
 
 
 def first_values(seed):
@@ -266,7 +328,7 @@ def misuse_a_table():
         (
             RuntimeError,
             "inside DistributedDataParallel",
-            lambda: nn.parallel.DistributedDataParallel(model.table)(keys),
+            lambda: nn.parallel.DistributedDataParallel(copy.deepcopy(model.table))(keys),
         ),
         (NotImplementedError, "no CUDA kernels", lambda: rd.ShardedEmbedding(ROWS, DIM, device="cuda")),
         (NotImplementedError, "no CUDA kernels", lambda: model.to("meta")),

@@ -5,6 +5,7 @@ import logging
 import operator
 import os
 import sys
+import weakref
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,6 +15,7 @@ from roundel.checkpoint.manifest import CheckpointError, DamagedError
 from roundel.comm import engine
 
 _log = logging.getLogger("roundel")
+_writers: "weakref.WeakValueDictionary[Path, Checkpointer]" = weakref.WeakValueDictionary()
 
 
 class Stateful(Protocol):
@@ -69,11 +71,15 @@ class Checkpointer:
             except CheckpointError as error:
                 raise CheckpointError(f"cannot restore {save}: {error}") from error.__cause__
             for name, state in states.items():
-                self._objects[name].load_state_dict(state)
+                try:
+                    self._objects[name].load_state_dict(state)
+                except (RuntimeError, ValueError, KeyError) as error:
+                    raise CheckpointError(f"cannot restore {name} from {save}: {error}") from error
             self.latest, self._history = save, [each for each in history if each not in damaged]
             telemetry.note_resumed(step)
             return step
-        if damaged:
+        # A run that dies leaves one unfinished save. With more, it once had a finished one.
+        if damaged or len(history) > len({save.parent for save in history}):
             raise CheckpointError(f"every checkpoint in {self.directory} is damaged; move them away to start afresh")
         if history:
             self._warn(f"{self.directory} holds only unfinished checkpoints; starting from step 0")
@@ -94,6 +100,7 @@ class Checkpointer:
         name = f"{self._saves:04}-step-{step}"
 
         def make_folder() -> Path:
+            self._take_directory()
             self._run = self._run or folder.claim_run(self.directory)
             return self._run / name
 
@@ -107,6 +114,14 @@ class Checkpointer:
         telemetry.note_saved(step)
         self.latest = Path(transfer.on_rank_zero(lambda: str(self._record(make_folder())), kind="checkpoint pruning"))
         return self.latest
+
+    def _take_directory(self) -> None:
+        """Two histories in one folder would resume from, and prune, each other's checkpoints."""
+        directory = self.directory.resolve()
+        other = _writers.get(directory, self)
+        if other is not self and (self._run or other.latest != self.latest):
+            raise CheckpointError("another Checkpointer saves there; give each its own `directory`")
+        _writers[directory] = self
 
     def _states(self) -> dict[str, Any]:
         return {name: given.state_dict() for name, given in sorted(self._objects.items())}

@@ -129,13 +129,10 @@ def _dense_chunks(tensor: torch.Tensor) -> Iterator[tuple[range, torch.Tensor]]:
 def _describe(array: Array) -> ArrayEntry:
     value = array.value
     if isinstance(value, Shard):
-        return {"path": array.path, "dtype": "float32", "shape": [*value.whole_shape], "slots": [*value.layout.rows]}
-    return {
-        "path": array.path,
-        "dtype": str(value.dtype).removeprefix("torch."),
-        "shape": [*value.shape],
-        "slots": None,
-    }
+        dtype, shape, slots = value.values.dtype, value.whole_shape, list(value.layout.rows)
+    else:
+        dtype, shape, slots = value.dtype, value.shape, None
+    return {"path": array.path, "dtype": str(dtype).removeprefix("torch."), "shape": list(shape), "slots": slots}
 
 
 def _target(entry: ArrayEntry, shards: Mapping[str, Shard]) -> torch.Tensor | Shard:

@@ -8,6 +8,7 @@ import contextlib
 import math
 import mmap
 import threading
+import time
 import weakref
 from collections import deque
 
@@ -16,7 +17,7 @@ import torch
 
 _SMALLEST = 128 << 10
 _HUGE_PAGE = 2 << 20
-_IDLE_REQUESTS = 256  # A block that no request has wanted for this long goes back to the kernel.
+_IDLE_SECONDS = 20.0  # A block that no request has wanted for this long goes back to the kernel.
 
 
 def _map(size: int) -> mmap.mmap:
@@ -40,26 +41,33 @@ def zeros(*shape: int) -> torch.Tensor:
 class _Pool:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._requests = 0
-        self._free: list[tuple[mmap.mmap, int]] = []  # With the request at which each came back; oldest first.
+        self._next_trim = 0.0
+        self._free: list[tuple[mmap.mmap, float]] = []  # With the time at which each came back; oldest first.
         self._returned: deque[mmap.mmap] = deque()  # A finalizer can run anywhere, so it must not need the lock.
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size < _SMALLEST:
+            if time.monotonic() > self._next_trim:
+                with self._lock:
+                    self._trim()
             return torch.empty(shape, dtype=dtype, device="cpu")
         block = self._take(size)
         array = np.ndarray(shape, f"i{dtype.itemsize}", block)  # NumPy lacks bfloat16.
         weakref.finalize(array, self._returned.append, block).atexit = False
         return torch.from_numpy(array).view(dtype)
 
+    def _trim(self) -> None:
+        now = time.monotonic()
+        self._next_trim = now + 1
+        while self._returned:
+            self._free.append((self._returned.popleft(), now))
+        while self._free and self._free[0][1] < now - _IDLE_SECONDS:
+            del self._free[0]
+
     def _take(self, size: int) -> mmap.mmap:
         with self._lock:
-            self._requests += 1
-            while self._returned:
-                self._free.append((self._returned.popleft(), self._requests))
-            while self._free and self._free[0][1] < self._requests - _IDLE_REQUESTS:
-                del self._free[0]
+            self._trim()
             # The newest is the likeliest to be in the cache still.
             for index in reversed(range(len(self._free))):
                 if size <= len(self._free[index][0]) <= 2.25 * size:

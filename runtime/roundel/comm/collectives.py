@@ -56,7 +56,7 @@ class Collective:
         ]
         self._join: Callable[[], None] | None = None
         if connected.cuda and tensors[0].is_cuda:
-            launch, self._join = connected.cuda.prepare(tensors[0].device, lambda transport: move(transport, copies))
+            launch, self._join = connected.cuda.prepare(copies, lambda transport: move(transport, copies))
             self._operation = Operation(announcement, lambda _: launch())
         else:
             self._operation = Operation(announcement, lambda _: move(connected.cpu, copies))
@@ -84,6 +84,7 @@ class Collective:
             if copy is not tensor:
                 tensor.detach().copy_(copy)
         torch._C._increment_version(self._tensors)  # Autograd cannot see what the kernels write.
+        self._tensors = self._copies = []
 
 
 def allreduce(tensors: Sequence[torch.Tensor], op: ReduceOp, *, name: str = "") -> Collective:

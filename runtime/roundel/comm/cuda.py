@@ -1,6 +1,6 @@
 """Runs collectives of CUDA tensors over NCCL, on a stream of their own, without making the host wait."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -16,13 +16,10 @@ class Cuda:
         self._nccl: tuple[ProcessGroup, torch.cuda.Stream] | None = None
 
     def prepare(
-        self, device: torch.device, move: Callable[[Transport], None]
+        self, tensors: Sequence[torch.Tensor], move: Callable[[Transport], None]
     ) -> tuple[Callable[[], None], Callable[[], None]]:
-        """Gives `launch`, for the sequencer to call, and `join`, for the caller once it has been launched.
-
-        The caller keeps the tensors alive until `join`. From then on its stream runs behind the collective, so
-        the allocator cannot reuse their memory too early.
-        """
+        """Gives `launch`, for the sequencer to call, and `join`, for the caller once it has been launched."""
+        device = tensors[0].device
         self._device = self._device or device
         if device != self._device:
             raise ValueError(f"a rank works with one GPU: this tensor is on {device}, earlier ones on {self._device}")
@@ -37,9 +34,11 @@ class Cuda:
                     stream.wait_event(ready)
                     move(group)
                     finished.record(stream)
+                for tensor in tensors:  # The caller may drop them without waiting.
+                    tensor.record_stream(stream)
 
         return launch, lambda: torch.cuda.current_stream(device).wait_event(finished)
 
-    def close(self) -> None:
+    def close(self, *, failed: bool) -> None:
         if self._nccl:
-            self._nccl[0].close()
+            self._nccl[0].close(abort=failed)  # Kernels that wait for a lost rank would never finish.

@@ -16,6 +16,8 @@ from roundel.comm.settings import Placement, read_patience, read_placement
 from roundel.comm.shared_memory import SharedMemory
 from roundel.comm.stalls import StallWatch
 
+_OWNER_VARIABLE = "ROUNDEL_RANK_OWNER"
+
 _starts = itertools.count()
 
 
@@ -41,27 +43,37 @@ class Engine:
         self.sequencer = Sequencer(self._link, self.place, patience, watch)
 
     def close(self) -> None:
+        failed = self.sequencer.has_failed
         self.sequencer.close()
         self.hang_up()
         if isinstance(self._link, Pods):
             self._link.close()
         if self.cuda:
-            self.cuda.close()
+            self.cuda.close(failed=failed)
 
     def hang_up(self) -> None:
         self._link.hang_up()
 
 
 _engine: Engine | None = None
-_inherited: Engine | None = None
+_inherited: Engine | None = None  # A forked child lacks its threads, and so must never let go of it.
+_parents_place: Placement | None = None
 
 
 def init() -> None:
-    """Connects to the other ranks. Every rank calls it before anything else; calling it again does nothing."""
-    global _engine
-    if _inherited and _inherited.place.size > 1:
-        raise RuntimeError("init() was called in a forked child of a rank; only the rank itself can communicate")
-    _engine = _engine or Engine()
+    """Connects to the other ranks. Every rank calls it before anything else; calling it again does nothing.
+
+    In a rank's child process, such as a DataLoader worker that imports the script again, it connects to nothing.
+    """
+    global _engine, _parents_place
+    place = read_placement(os.environ)
+    seat = f"{place.rank} {os.environ.get('MASTER_PORT')}"
+    pid, _, taken = os.environ.get(_OWNER_VARIABLE, "").partition(" ")
+    if place.size > 1 and taken == seat and pid != str(os.getpid()):
+        _parents_place = place
+    elif _engine is None:
+        _engine = Engine()
+        os.environ[_OWNER_VARIABLE] = f"{os.getpid()} {seat}"
 
 
 @atexit.register
@@ -79,22 +91,22 @@ def is_initialized() -> bool:
 
 def current() -> Engine:
     if _engine is None:
-        if _inherited:
-            raise RuntimeError("a forked child of a rank, such as a DataLoader worker, cannot run collectives")
+        if _parents_place:
+            raise RuntimeError("a child process of a rank, such as a DataLoader worker, cannot run collectives")
         raise ValueError("Roundel is not initialized: call init() first")
     return _engine
 
 
 def placement() -> Placement:
-    """Unlike the engine, this is still there in a forked child: a dataset may ask for its rank."""
-    return (_engine or _inherited or current()).place
+    """Unlike the engine, this is still there in a child process: a dataset may ask for its rank."""
+    return _parents_place if _engine is None and _parents_place else current().place
 
 
 def _leave_to_parent() -> None:
     """A child that held the connections open would hide its parent's death from the other ranks."""
-    global _engine, _inherited
+    global _engine, _inherited, _parents_place
     if _engine:
-        _inherited, _engine = _engine, None
+        _inherited, _parents_place, _engine = _engine, _engine.place, None
         _inherited.hang_up()
 
 

@@ -78,10 +78,17 @@ class ProcessGroup:
         flat = pack(tensors)
         if scale != 1:
             flat.mul_(scale)  # Before the sum, which could overflow in 16 bits.
+        if flat.is_floating_point() and combine in (Combine.min, Combine.max):
+            nans = flat.isnan().to(torch.uint8)  # The libraries keep or drop a NaN, depending on whose it is.
+            self._allreduce(nans, Combine.max)
+            flat.masked_fill_(nans.bool(), torch.nan)
+        self._allreduce(flat, combine)
+        unpack(flat, tensors)
+
+    def _allreduce(self, flat: torch.Tensor, combine: Combine) -> None:
         options = dist.AllreduceOptions()
         options.reduceOp = _OPERATORS[combine]  # type: ignore[assignment]
         self._backend.allreduce([flat], options).wait()
-        unpack(flat, tensors)
 
     @torch.inference_mode()
     def broadcast(self, tensors: Sequence[torch.Tensor], root: int) -> None:
@@ -97,8 +104,8 @@ class ProcessGroup:
     ) -> None:
         self._backend.alltoall_base(received, sent, received_rows, sent_rows, dist.AllToAllOptions()).wait()
 
-    def close(self) -> None:
-        self._backend.shutdown()
+    def close(self, *, abort: bool = False) -> None:
+        self._backend.abort() if abort else self._backend.shutdown()
         del self._backend
 
 

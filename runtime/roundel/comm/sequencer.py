@@ -65,6 +65,7 @@ class Sequencer:
         self._closing = False
         self._failure: str | None = None
         self._driving = threading.Lock()
+        self._driver: int | None = None  # The caller's thread, while that drives.
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="roundel-sequencer", daemon=True)
         self._thread.start()
@@ -75,6 +76,7 @@ class Sequencer:
 
     def wait(self, operation: Operation[T]) -> T:
         if not operation.done:
+            self._refuse_reentry()
             operation.awaited = True
             self._wake.set()
             with operation.finished:
@@ -85,13 +87,16 @@ class Sequencer:
 
     def run(self, operation: Operation[T]) -> T:
         """Submits and waits. The caller drives the rounds itself when it can, which saves two thread switches."""
+        self._refuse_reentry()
         operation.awaited = True
         self._submitted.append(operation)
         if self._driving.acquire(blocking=False):
+            self._driver = threading.get_ident()
             try:
                 while not operation.done:
                     self._advance()
             finally:
+                self._driver = None
                 self._driving.release()
                 if self._submitted or self._announced:
                     self._wake.set()
@@ -99,11 +104,23 @@ class Sequencer:
 
     def close(self) -> None:
         """Returns once no round is under way. What is still pending fails."""
+        self._refuse_reentry()
         self._closing = True
         self._wake.set()
         self._thread.join()
         with self._driving:
             self._break(f"rank {self._place.rank} has exited or called shutdown()")
+
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
+    def _refuse_reentry(self) -> None:
+        if self._driver == threading.get_ident():
+            raise RuntimeError(
+                "a collective was started in the middle of another, probably by a signal handler. Set a flag in the "
+                "handler, and act on it in the training loop."
+            )
 
     def _serve(self) -> None:
         while True:

@@ -6,6 +6,7 @@ along the tree too: one trip up and down is several times quicker than Gloo's ri
 
 import contextlib
 import json
+import math
 import os
 import secrets
 import select
@@ -47,7 +48,9 @@ class Tree:
         self._poll = select.poll()
         self._rank_at = {link.fileno(): peer for peer, link in self._links.items()}
         for link in self._links.values():
-            link.settimeout(None)
+            link.settimeout(None)  # Python's own timeout would cost a second system call each time.
+            for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+                link.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", math.ceil(timeout), 0))
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._poll.register(link, select.POLLIN)
 

@@ -80,8 +80,8 @@ class Table:
     def send_gradient(self, lookup: Lookup, gradient: torch.Tensor) -> None:
         """Starts the gradient of a lookup's output on its way, and does not wait. `collect_gradient` must follow."""
         if lookup.weights is not None:
-            gradient = torch.mul(gradient, lookup.weights, out=buffers.empty(*gradient.shape))
-        elif not gradient.is_contiguous():
+            gradient = buffers.empty(*gradient.shape).copy_(gradient).mul_(lookup.weights)
+        elif not gradient.is_contiguous() or gradient._is_zerotensor() or gradient.is_neg():  # Or it has no memory.
             gradient = buffers.empty(*gradient.shape).copy_(gradient)
         groups = lookup.groups or kernels.group(lookup.addresses, self.layout.capacity)
         summed = kernels.sum_groups(gradient, groups, bag=lookup.bag, scale=1 / self.layout.ranks)

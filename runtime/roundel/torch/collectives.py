@@ -36,9 +36,7 @@ def _choose(average: bool | None, op: ReduceOp | None) -> ReduceOp:
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"a collective takes a tensor, not {type(tensor).__name__}")
-    return tensor.detach().clone()
+    return tensor.detach().clone() if isinstance(tensor, torch.Tensor) else tensor  # The collective will refuse it.
 
 
 def allreduce(

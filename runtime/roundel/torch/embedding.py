@@ -67,6 +67,7 @@ class ShardedEmbedding(torch.nn.Module):
                 "a ShardedEmbedding cannot run inside DistributedDataParallel, which takes every parameter for a "
                 "replica. Use roundel's DistributedOptimizer for the dense parameters, or wrap only those in DDP."
             )
+        self.handle.check_untouched()
         if not (torch.is_grad_enabled() and self.handle.requires_grad):
             return self.handle.table.lookup(keys)[0]
         output: torch.Tensor = _Lookup.apply(self.handle, keys)

@@ -28,6 +28,7 @@ class TableGradient:
         self._table = table
         self._handle = weakref.proxy(handle)  # With no cycle, a dropped table frees its memory at once.
         self._published = 0.0
+        self.steps = 0
         self._awaiting_backward = False
         backward.tables[self.name] = self
 
@@ -41,7 +42,8 @@ class TableGradient:
     def for_step(self) -> tuple[Gradient, float] | None:
         """The gradient to apply, and the factor to apply it by."""
         if self._awaiting_backward or self.due:  # This rank ran no backward pass, but another may have.
-            backward.finish()
+            backward.finish(stepping=True)
+        self.steps += 1
         scale = self._scale()
         if not scale:
             self._table.gradient = None
@@ -93,6 +95,13 @@ class TableHandle(torch.nn.Parameter):
         handle = cls(torch.zeros(2, dtype=torch.float32, device="cpu"))
         handle.table, handle.pending = table, TableGradient(table, handle)
         return handle
+
+    def check_untouched(self) -> None:
+        if not self.is_inference() and self._version:
+            raise RuntimeError(
+                f"{self.table.name}: its parameter was written to, as by nn.init or an average of weights, but it "
+                "holds none of the table's values. Leave it out (see split_parameters), or use load_state_dict."
+            )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TableHandle":
         table = Table(self.table.layout.rows, self.table.dim, combiner=self.table.combiner, seed=self.table.seed)

@@ -49,6 +49,15 @@ def DistributedOptimizer(
         return args[:1], {**kwargs, "closure": closure_then_begin}
 
     optimizer.register_step_pre_hook(before_step)
-    # A step never averages the same gradients twice, so there is nothing for skip_synchronize to skip.
-    vars(optimizer).update(synchronize=reducer.synchronize, skip_synchronize=contextlib.nullcontext)
+    vars(optimizer).update(
+        synchronize=reducer.synchronize,
+        skip_synchronize=contextlib.nullcontext,  # A step never averages the same gradients twice.
+        __deepcopy__=_refuse_copy,
+    )
     return optimizer
+
+
+def _refuse_copy(memo: object) -> None:
+    raise TypeError(
+        "a copy of a DistributedOptimizer would stop averaging. Make another, and load this one's state_dict"
+    )

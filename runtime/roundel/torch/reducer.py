@@ -21,12 +21,23 @@ _numbers = itertools.count()
 _hooks = WeakIdKeyDictionary()  # A parameter reports to the optimizer that was wrapped last.
 
 
-@dataclass
+@dataclass(eq=False)
 class _Bucket:
     name: str
     members: range  # Indexes into the reducer's parameters.
     ready: set[int] = field(default_factory=set)
     collective: Collective | None = None
+
+
+@dataclass(frozen=True)
+class _Trace:
+    """Recognises a gradient later, without keeping it alive."""
+
+    tensor: "weakref.ref[torch.Tensor]"
+    address: int
+
+    def matches(self, gradient: torch.Tensor) -> bool:
+        return self.tensor() is gradient and self.address == gradient.data_ptr()
 
 
 class Reducer:
@@ -41,28 +52,29 @@ class Reducer:
         self._parameters: list[torch.Tensor] = []
         self._known: set[int] = set()
         self._buckets: list[_Bucket] = []
-        self._steps = 0
-        self._passes: dict[int, int] = {}  # Since the last step.
+        self.steps = 0
+        self._passes: set[int] = set()  # Autograd's numbers for those since the last step.
+        self._filled: list[_Bucket] = []
         self._local: set[int] = set()  # Gradients that hold something of this rank's alone.
-        self._averaged: list[weakref.ref[torch.Tensor] | None] | None = None  # As they were left, since the last step.
+        self._averaged: list[_Trace | None] | None = None  # As they were left, since the last step.
         self.due = False
         self._adopt_parameters()
         backward.optimizers[self.name] = self
 
-    def synchronize(self) -> None:
+    def synchronize(self, *, stepping: bool = False) -> None:
         """Averages whatever backward has not: it did not run on this rank, or the script set `.grad` itself."""
         self._adopt_parameters()
         averaged = itertools.chain(self._averaged or (), itertools.repeat(None))
         for index, (parameter, known) in enumerate(zip(self._parameters, averaged, strict=False)):
-            if parameter.grad is not None and (known is None or known() is not parameter.grad):
+            if parameter.grad is not None and not (known and known.matches(parameter.grad)):
                 self._local.add(index)
         if self._local or self._averaged is None:
             self.due = True
-            backward.finish()
+            backward.finish(stepping=stepping)
 
     def begin_step(self) -> None:
-        self.synchronize()
-        self._steps += 1
+        self.synchronize(stepping=True)
+        self.steps += 1
         self._passes.clear()
         self._averaged = None
 
@@ -78,7 +90,7 @@ class Reducer:
             for index, parameter in enumerate(self._parameters)
             if index not in self._local or parameter.grad is None
         ]
-        return {"steps": self._steps, "parameters": len(self._parameters), "unchanged": unchanged}
+        return {"parameters": len(self._parameters), "unchanged": unchanged}
 
     def settle(self, reports: Sequence[dict[str, Any] | None]) -> None:
         given = {rank: report for rank, report in enumerate(reports) if report}
@@ -92,10 +104,12 @@ class Reducer:
             bucket.collective = None
             bucket.ready.clear()
         self._local.clear()
+        self._filled.clear()
         self.due = False
         for collective in launched:
             collective.wait()
-        self._averaged = [None if each.grad is None else weakref.ref(each.grad) for each in self._parameters]
+        gradients = (parameter.grad for parameter in self._parameters)
+        self._averaged = [None if each is None else _Trace(weakref.ref(each), each.data_ptr()) for each in gradients]
 
     def _check_agreement(self, reports: Mapping[int, dict[str, Any]]) -> None:
         (first, expected), *others = reports.items()
@@ -104,11 +118,6 @@ class Reducer:
                 raise HorovodInternalError(
                     f"{self.name} trains {expected['parameters']} parameters on rank {first}, "
                     f"and {report['parameters']} on rank {rank}"
-                )
-            if report["steps"] != expected["steps"]:
-                raise HorovodInternalError(
-                    f"{self.name} has taken {expected['steps']} steps on rank {first}, and {report['steps']} on rank "
-                    f"{rank}. Ranks must step together, after the same number of backward passes."
                 )
 
     def _adopt_parameters(self) -> None:
@@ -140,27 +149,46 @@ class Reducer:
                 "(call optimizer.synchronize() after it), or a parameter is used both inside and outside reentrant "
                 "activation checkpointing (pass use_reentrant=False)."
             )
+        if bucket in self._filled:  # It is being added to once more.
+            self._filled.remove(bucket)
+        self._launch_filled()
         self._local.add(index)
-        self._passes[index] = passes = self._passes.get(index, 0) + 1
-        if passes >= self._passes_per_step:
+        self._passes.add(torch._C._current_graph_task_id())
+        if len(self._passes) >= self._passes_per_step:
             self.due = True
             backward.finish_after_this_pass()
             bucket.ready.add(index)
             if len(bucket.ready) == len(bucket.members):
+                self._filled.append(bucket)
+
+    def _launch_filled(self) -> None:
+        """Autograd may keep as `.grad` a view of memory that it still reads for other branches.
+
+        Such a bucket waits for the end of the pass. Sharing shows only once the gradient's own hook has returned,
+        which is why a bucket leaves at the next hook.
+        """
+        while self._filled:
+            bucket = self._filled.pop()
+            if not self._alone and all(_is_unshared(self._parameters[index].grad) for index in bucket.members):
                 self._launch(bucket, bucket.members)
 
     def _launch(self, bucket: _Bucket, members: Sequence[int]) -> None:
-        if self._alone or not members:
-            return
         gradients = []
         for index in members:
             parameter = self._parameters[index]
-            if parameter.grad is None:  # Another rank used it.
+            if parameter.grad is None or parameter.grad._is_zerotensor():  # Another rank used it.
                 parameter.grad = torch.zeros_like(parameter)
             if parameter.grad.is_sparse:
                 raise ValueError(f"{bucket.name}: a gradient is sparse. Use ShardedEmbedding, or sparse=False.")
             gradients.append(parameter.grad)
-        bucket.collective = collectives.allreduce(gradients, ReduceOp.Average, name=bucket.name).start()
+        if gradients and not self._alone:
+            bucket.collective = collectives.allreduce(gradients, ReduceOp.Average, name=bucket.name).start()
+
+
+def _is_unshared(gradient: torch.Tensor | None) -> bool:
+    if gradient is None or gradient.is_sparse:
+        return False
+    return torch._C._storage_Use_Count(gradient.untyped_storage()._cdata) <= 2  # The tensor, and this question.
 
 
 def _on_gradient(reducer: "weakref.ref[Reducer]", bucket_number: int, index: int, parameter: torch.Tensor) -> None:
