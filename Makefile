@@ -7,7 +7,7 @@ SCRIPTS := .ci/run hack/cluster $(wildcard hack/*.sh runtime/roundel/agent/*.sh)
 PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
 .PHONY: help setup demo cluster-demo cluster-up cluster-down test test-fast test-cluster test-gpu lint format \
-	bench crd constraints
+	bench bench-cluster crd constraints
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-14s %s\n", $$1, $$2 }' Makefile
@@ -72,9 +72,12 @@ bench: setup ## Time Roundel beside its peers
 	$(BIN)/python -m benchmarks.embedding
 	$(BIN)/python -m benchmarks.training
 
+bench-cluster: setup ## Time the operator beside Kubernetes' Job controller, on the local cluster
+	hack/cluster with $(BIN)/python -m benchmarks.scale
+
 crd: setup ## Regenerate the CRD from the job model
 	$(BIN)/python -m roundel.job.crd > crds/distributedjobs.yaml
-	cp crds/distributedjobs.yaml charts/roundel/crds/
+	cp crds/distributedjobs.yaml charts/roundel/files/
 
 constraints: ## Pin the versions that are in .venv
 	{ head -n 1 constraints.txt; $(BIN)/pip freeze --all --exclude-editable | sed 's/+cpu$$//'; } > constraints.new

@@ -5,6 +5,7 @@ VERSION=$(sed -n 's/^appVersion: //p' "$ROOT/charts/roundel/Chart.yaml")
 # plain-torch is the runtime image before Roundel goes in. pause has neither Python nor a shell.
 IMAGES=(pause roundel-operator plain-torch roundel-runtime)
 STORE=$CACHE/images
+HOST_TORCH=(--volume "$STORE/wheels:/run/wheels:ro" --build-arg "TORCH_SOURCE=--no-index --find-links /run/wheels")
 
 # buildah writes under /var/lib whatever its --root, and leaves mounts, so it gets a mount namespace of its own.
 builder() {
@@ -81,38 +82,49 @@ build_images() {
   [[ -x $ROOT/.venv/bin/pip ]] || die "there is no .venv: run make cluster-up"
   logged torch-wheel "$ROOT/.venv/bin/pip" download --no-deps --python-version 3.11 --dest "$STORE/wheels" \
     --constraint "$ROOT/constraints.txt" torch
-  local torch=(--volume "$STORE/wheels:/run/wheels:ro" --build-arg "TORCH_SOURCE=--no-index --find-links /run/wheels")
   build roundel-operator operator
-  build plain-torch runtime "${torch[@]}" --target dependencies
-  build roundel-runtime runtime "${torch[@]}"
+  build plain-torch runtime "${HOST_TORCH[@]}" --target dependencies
+  build roundel-runtime runtime "${HOST_TORCH[@]}"
   echo "$digest" >"$STORE/built"
 }
 
-export_image() { # Into one OCI folder, where images share their layers and an unchanged layer is not written again.
+build_horovod() {
+  say "building the Horovod image, which takes some minutes the first time"
+  build roundel-horovod horovod "${HOST_TORCH[@]}"
+}
+
+export_image() { # NAME FOLDER: an OCI folder, where images share layers and an unchanged layer is not written again.
   local id
   id=$(image_id "$1")
-  [[ $(cat "$STORE/oci/$1.id" 2>/dev/null) != "$id" ]] || return 0
-  logged "export-$1" builder push --disable-compression "localhost/$1" "oci:$STORE/oci:$(node_image_name "$1")"
-  echo "$id" >"$STORE/oci/$1.id"
+  [[ $(cat "$2/$1.id" 2>/dev/null) != "$id" ]] || return 0
+  logged "export-$1" builder push --disable-compression "localhost/$1" "oci:$2:$(node_image_name "$1")"
+  echo "$id" >"$2/$1.id"
 }
 
-load_into() { # NODE: sends only the layers that it lacks.
-  local box=node$1 have
-  have=$(in_box "$box" ctr --namespace k8s.io content list --quiet | cut -d: -f2)
-  (cd "$STORE/oci" && find oci-layout index.json blobs -type f | grep -vFf <(echo "${have:-none}") | tar -c -T -) |
-    in_box "$box" ctr --namespace k8s.io images import -
-  in_box "$box" ctr --namespace k8s.io images tag --force "$(node_image_name roundel-operator)" \
-    "$(node_image_name roundel-operator "$2")"
+load_into() { # NODE FOLDER: sends only the layers that the node lacks.
+  local have
+  have=$(in_box "node$1" ctr --namespace k8s.io content list --quiet | cut -d: -f2)
+  (cd "$2" && find oci-layout index.json blobs -type f | grep -vFf <(echo "${have:-none}") | tar -c -T -) |
+    in_box "node$1" ctr --namespace k8s.io images import -
 }
 
-load_images() {
-  local image node tag loads=()
-  say "loading the images into the nodes"
-  for image in "${IMAGES[@]}"; do export_image "$image"; done
-  tag=$(image_tag roundel-operator)
+load_images() { # NAME...
+  local image node folder=$STORE/oci-$1 loads=()
+  say "loading into the nodes: $*"
+  for image; do export_image "$image" "$folder"; done
   for node in "${NODES[@]}"; do
-    logged "load-node$node" load_into "$node" "$tag" &
+    logged "load-node$node" load_into "$node" "$folder" &
     loads+=($!)
   done
   for node in "${loads[@]}"; do wait "$node"; done
+}
+
+tag_operator_build() { # A tag for each build makes Helm replace a running operator.
+  local node tag
+  tag=$(image_tag roundel-operator)
+  for node in "${NODES[@]}"; do
+    in_box "node$node" ctr --namespace k8s.io images tag --force "$(node_image_name roundel-operator)" \
+      "$(node_image_name roundel-operator "$tag")" >/dev/null
+  done
+  echo "$tag"
 }

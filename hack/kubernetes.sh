@@ -2,7 +2,7 @@
 # Part of hack/cluster: what runs in the boxes. The control box is the hub. It has no link to the host's network.
 
 PKI=$STATE/pki
-VOLUMES=24
+VOLUMES=64
 
 new_key_pair() { # NAME SUBJECT [OPTION...]
   openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 90 -subj "$2" \
@@ -70,13 +70,32 @@ run_control_plane() {
     --kubelet-client-certificate "$PKI/admin.crt" --kubelet-client-key "$PKI/admin.key" \
     --kubelet-preferred-address-types InternalIP
   retry 120 kubectl get --raw /readyz
-  daemon kube-controller-manager --kubeconfig "$STATE/controller-manager.kubeconfig" --leader-elect=false \
-    --secure-port 0 --use-service-account-credentials --service-account-private-key-file "$accounts" \
-    --root-ca-file "$PKI/ca.crt" --flex-volume-plugin-dir /run/flex
+  keep_controllers_running &
   daemon kube-scheduler --kubeconfig "$STATE/scheduler.kubeconfig" --leader-elect=false --secure-port 0
   daemon coredns -conf "$STATE/Corefile"
   daemon prometheus --config.file "$STATE/prometheus.yaml" --storage.tsdb.path /var/lib/prometheus \
     --web.listen-address "$CONTROL:9090"
+}
+
+keep_controllers_running() {
+  local flags
+  while :; do
+    mapfile -t flags < <(cat "$STATE/controller-flags" 2>/dev/null)
+    daemon kube-controller-manager --kubeconfig "$STATE/controller-manager.kubeconfig" --leader-elect=false \
+      --secure-port 0 --use-service-account-credentials --root-ca-file "$PKI/ca.crt" \
+      --service-account-private-key-file "$PKI/service-accounts.key" --flex-volume-plugin-dir /run/flex "${flags[@]}"
+    echo $! >"$STATE/controllers.pid"
+    wait $! || sleep 0.2
+  done
+}
+
+restart_controllers() {
+  local pid
+  pid=$(<"$STATE/controllers.pid")
+  rm "$STATE/controllers.pid"
+  if (($#)); then printf '%s\n' "$@"; fi >"$STATE/controller-flags"
+  in_box control kill -KILL "$pid"
+  retry 10 test -s "$STATE/controllers.pid"
 }
 
 configure_node() {

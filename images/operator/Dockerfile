@@ -21,7 +21,7 @@ RUN touch README.md \
 
 FROM ${BASE}
 COPY constraints.txt /tmp/
-RUN pip install --no-cache-dir --constraint /tmp/constraints.txt kopf kubernetes pydantic PyYAML \
+RUN pip install --no-cache-dir --constraint /tmp/constraints.txt kopf kubernetes prometheus-client pydantic PyYAML \
     && useradd --uid 65532 --user-group roundel
 COPY --from=build /opt/roundel /opt/roundel
 COPY --from=build /opt/roundel-agent /opt/roundel-agent

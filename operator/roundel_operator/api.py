@@ -1,20 +1,14 @@
 """The Kubernetes API, spoken in dicts. The client's models would reject pod fields that are newer than they are."""
 
 import json
+from collections.abc import AsyncIterator
 from typing import Any
 
-from roundel.job.model import GROUP, KIND, PLURAL, VERSION
 from roundel.job.spec import Object
 
-_COLLECTIONS = {
-    KIND: (f"/apis/{GROUP}/{VERSION}", PLURAL),
-    "Event": ("/api/v1", "events"),
-    "NetworkPolicy": ("/apis/networking.k8s.io/v1", "networkpolicies"),
-    "Pod": ("/api/v1", "pods"),
-    "Secret": ("/api/v1", "secrets"),
-    "Service": ("/api/v1", "services"),
-}
 _TIMEOUT_SECONDS = 30
+PAGE = 250
+_METADATA_ONLY = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1"
 
 
 class ApiError(Exception):
@@ -23,62 +17,90 @@ class ApiError(Exception):
         self.code = code
 
 
+def _path(version: str, kind: str, namespace: str, name: str = "") -> str:
+    plural = f"{kind[:-1]}ies" if kind.endswith("y") else f"{kind}s"
+    parts = ["apis" if "/" in version else "api", version, namespace and "namespaces", namespace, plural.lower(), name]
+    return "/" + "/".join(filter(None, parts))
+
+
+def _path_of(body: Object, *, named: bool = True) -> str:
+    metadata = body["metadata"]
+    return _path(body["apiVersion"], body["kind"], metadata["namespace"], metadata["name"] if named else "")
+
+
 class Api:
     def __init__(self, client: Any) -> None:
         """Takes a kubernetes.aio ApiClient, which holds the connections and renews the credentials."""
         self._client = client
 
-    async def get(self, kind: str, namespace: str, name: str) -> Object | None:
-        return await self._call("GET", kind, namespace, name, tolerate=(404,))
+    async def get(self, version: str, kind: str, namespace: str, name: str) -> Object | None:
+        return await self._call("GET", _path(version, kind, namespace, name), tolerate=(404,)) or None
 
-    async def select(self, kind: str, namespace: str, selector: str) -> list[Object]:
-        found = await self._call("GET", kind, namespace, query={"labelSelector": selector})
-        return list(found["items"]) if found else []
+    async def select(
+        self, version: str, kind: str, namespace: str, *, metadata_only: bool = False, **selectors: str
+    ) -> AsyncIterator[Object]:
+        """A page at a time, so that thousands of pods are never in memory at once."""
+        query = {**selectors, "limit": str(PAGE)}
+        headers = {"Accept": _METADATA_ONLY.format("List")} if metadata_only else {}
+        while True:
+            page = await self._call("GET", _path(version, kind, namespace), query=query, headers=headers)
+            for item in page["items"] or ():
+                yield item
+            if not (token := page["metadata"].get("continue")):
+                return
+            query["continue"] = token
+            query.pop("resourceVersion", None)
 
-    async def create(self, body: Object) -> Object | None:
-        """None if it exists already. A mistyped field is an error, and is not dropped."""
-        kind, namespace = body["kind"], body["metadata"]["namespace"]
-        return await self._call(
-            "POST", kind, namespace, body=body, query={"fieldValidation": "Strict"}, tolerate=(409,)
+    async def create(self, body: Object, *, strict: bool = True) -> bool:
+        """False if it exists already. When `strict`, a mistyped field is an error, and is not dropped."""
+        query = {"fieldValidation": "Strict" if strict else "Ignore"}
+        headers = {"Accept": _METADATA_ONLY.format("")}
+        return bool(
+            await self._call("POST", _path_of(body, named=False), body, query=query, headers=headers, tolerate=(409,))
         )
 
-    async def replace_status(self, body: Object) -> Object:
+    async def apply(self, body: Object) -> Object:
+        """Creates it, or brings it up to date."""
+        query, headers = {"fieldManager": "roundel", "force": "true"}, {"Content-Type": "application/apply-patch+yaml"}
+        return await self._call("PATCH", _path_of(body), body, query=query, headers=headers)
+
+    async def replace(self, body: Object) -> Object:
         """Fails with 409 if the object has changed since it was read."""
-        namespace, name = body["metadata"]["namespace"], body["metadata"]["name"]
-        return await self._call("PUT", body["kind"], namespace, f"{name}/status", body=body) or {}
+        return await self._call("PUT", _path_of(body), body)
 
-    async def patch(self, kind: str, namespace: str, name: str, changes: Object) -> None:
-        await self._call("PATCH", kind, namespace, name, body=changes, tolerate=(404,))
+    async def replace_status(self, body: Object) -> Object:
+        return await self._call("PUT", f"{_path_of(body)}/status", body)
 
-    async def delete(self, kind: str, namespace: str, name: str, *, uid: str | None = None) -> None:
+    async def patch(self, version: str, kind: str, namespace: str, name: str, changes: Object) -> None:
+        headers = {"Content-Type": "application/merge-patch+json"}
+        await self._call("PATCH", _path(version, kind, namespace, name), changes, headers=headers, tolerate=(404,))
+
+    async def delete(self, version: str, kind: str, namespace: str, name: str, *, uid: str | None = None) -> bool:
+        """Says whether it was there."""
         options = {"preconditions": {"uid": uid}} if uid else None
-        await self._call("DELETE", kind, namespace, name, body=options, tolerate=(404, 409))
+        return bool(await self._call("DELETE", _path(version, kind, namespace, name), options, tolerate=(404, 409)))
 
     async def _call(
         self,
         method: str,
-        kind: str,
-        namespace: str,
-        name: str = "",
-        *,
+        path: str,
         body: Object | None = None,
+        *,
         query: dict[str, str] | None = None,
+        headers: dict[str, str] | None = None,
         tolerate: tuple[int, ...] = (),
-    ) -> Object | None:
-        root, plural = _COLLECTIONS[kind]
-        _, url, headers, _, _ = await self._client.param_serialize(
-            method,
-            f"{root}/namespaces/{namespace}/{plural}/{name}".rstrip("/"),
-            query_params=query,
-            header_params={"Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json"},
-            auth_settings=["BearerToken"],
+    ) -> Object:
+        """Gives an empty object for a tolerated status."""
+        _, url, all_headers, _, _ = await self._client.param_serialize(
+            method, path, query_params=query, header_params=dict(headers or {}), auth_settings=["BearerToken"]
         )
-        response = await self._client.call_api(method, url, headers, body, _request_timeout=_TIMEOUT_SECONDS)
+        response = await self._client.call_api(method, url, all_headers, body, _request_timeout=_TIMEOUT_SECONDS)
         data = await response.read()
         if response.status in tolerate:
-            return None
+            return {}
         if response.status >= 300:
-            is_status = data.startswith(b"{")  # A proxy in between may answer in plain text.
-            raise ApiError(response.status, json.loads(data).get("message", "") if is_status else repr(data[:300]))
+            # A kind that is not installed, and a proxy in between, answer in plain text.
+            message = json.loads(data).get("message", "") if data.startswith(b"{") else f"{path}: {data[:300]!r}"
+            raise ApiError(response.status, message)
         result: Object = json.loads(data)
         return result

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+import time
 from collections.abc import Awaitable, Callable
 
 Key = tuple[str, str]  # Namespace and name.
@@ -27,6 +28,10 @@ class WorkQueue:
             if key not in self._busy:
                 self._ready.put_nowait(key)
 
+    @property
+    def depth(self) -> int:
+        return len(self._wanted)
+
     async def serve(self, *, concurrency: int) -> None:
         await asyncio.gather(*(self._work() for _ in range(concurrency)))
 
@@ -37,7 +42,10 @@ class WorkQueue:
             self._busy.add(key)
             if timer := self._timers.pop(key, None):
                 timer.cancel()
+            started_at = time.monotonic()
             delay = await self._pass(key)
+            if key in self._wanted and self._ready.empty():  # A large job's events come in floods. Let them gather.
+                await asyncio.sleep(min(1.0, time.monotonic() - started_at))
             self._busy.remove(key)
             if key in self._wanted:
                 self._ready.put_nowait(key)

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.cluster.kube import CLUSTER, Namespace, Refused, inside
+from tests.cluster.kube import CLUSTER, Namespace, Operator, Refused, inside
 
 
 @pytest.fixture(scope="session")
@@ -20,6 +20,12 @@ def cluster():
     finally:
         if not was_up:
             subprocess.run([CLUSTER, "down"], check=True)
+
+
+@pytest.fixture
+def operator(cluster):
+    yield (handle := Operator())
+    handle.restore()
 
 
 @pytest.fixture

@@ -1,10 +1,12 @@
 import copy
 import json
+import re
+from datetime import datetime
 
 import pytest
 
 from roundel.job import manifest as model
-from tests.cluster.kube import RUNTIME, Refused, inside, manifest
+from tests.cluster.kube import RUNTIME, Refused, manifest, puppet
 from tests.launch import wait_until
 
 SLEEP = ["sleep", "600"]
@@ -21,7 +23,7 @@ def test_a_script_that_raises_fails_the_job_with_its_rank_and_traceback(namespac
             load_batch()
         rd.barrier()
     """
-    namespace.apply(manifest(script, processes=2))
+    namespace.apply(manifest(script, processes=2, spec={"maxRestarts": 0}))
     namespace.kubectl("wait", "--for=condition=Failed", "dj/job", "--timeout=120s")
     failure = namespace.status()["lastFailure"]
     assert (failure["rank"], failure["exitCode"], failure["node"]) == (3, 1, namespace.pods()[1]["spec"]["nodeName"])
@@ -36,12 +38,6 @@ def test_a_script_that_raises_fails_the_job_with_its_rank_and_traceback(namespac
         assert words in described
     wait_until(lambda: all(pod["status"]["phase"] == "Failed" for pod in namespace.pods()))
     assert "[rank 3] KeyError" in namespace.logs()
-
-
-def test_a_rank_that_runs_out_of_memory_is_said_to_have(namespace):
-    limits = {"requests": {"cpu": "100m"}, "limits": {"memory": "200Mi"}}
-    namespace.apply(manifest("data = b'x' * (400 << 20)", workers=1, resources=limits))
-    assert namespace.reach("Failed")["lastFailure"]["reason"] == "OOMKilled"
 
 
 def test_deleting_a_job_removes_all_that_it_owned(namespace):
@@ -68,51 +64,101 @@ def test_a_job_applied_again_under_its_name_gets_a_new_checkpoint_folder(namespa
     assert folders[0] != folders[1]
 
 
-COUNTER = """
-    import json, time, torch, roundel.torch as rd
-    rd.init()
-    checkpoints = rd.Checkpointer(model=torch.nn.Linear(1, 1))
-    step = checkpoints.restore()
-    checkpoints.save(step + 1)
-    print(json.dumps({"resumed": step, "size": rd.size()}))
-    while True:
-        rd.barrier()
-        time.sleep(0.1)
-"""
-
-
-def test_a_deleted_pod_or_a_new_size_restarts_the_job_from_its_checkpoint(namespace):
-    def all_print(resumed, size):
-        namespace.wait(lambda status: (status.get("phase"), status.get("gang")) == ("Running", resumed))
-        wait_until(lambda: len(namespace.pods()) == size)
-        wait_until(lambda: namespace.printed() == {rank: {"resumed": resumed, "size": size} for rank in range(size)})
-
+def test_a_job_can_be_created_suspended_edited_resumed_and_suspended_again(namespace):
     namespace.claim()
-    namespace.apply(manifest(COUNTER, checkpoint={}))
-    all_print(resumed=0, size=2)
-    namespace.kubectl("delete", "pod", namespace.pods()[1]["metadata"]["name"], "--wait=false")
-    all_print(resumed=1, size=2)
-    namespace.kubectl("scale", "dj/job", "--replicas=3")
-    all_print(resumed=2, size=3)
-    status = namespace.status()
-    assert (status["restarts"], status["workers"], status["lastFailure"]["reason"]) == (1, 3, "PodDeleted")
+    namespace.apply(puppet(spec={"suspend": True}, image="mistaken:1"))
+    namespace.kubectl("wait", "--for=condition=Suspended", "dj/job")
+    assert not namespace.pods()
+    namespace.apply(puppet(spec={"suspend": False}))
+    namespace.trains(generation=0, size=2)
+    assert namespace.events() == ["Suspended", "Starting", "Started"]
+    namespace.edit(suspend=True)
+    assert "startTime" not in namespace.reach("Suspended")
+    wait_until(lambda: not namespace.pods())
+    namespace.edit(suspend=False)
+    assert namespace.trains(generation=1, size=2)["chargedRestarts"] == 0
 
 
-def test_a_job_ends_rightly_while_no_operator_runs(namespace):
-    operator = ["kubectl", "--namespace=roundel"]
-    namespace.apply(manifest(command=["sh", "-c", "until test -e /dev/shm/go; do sleep 0.1; done"]))
+def test_a_deadline_holds_although_the_operator_restarts_and_then_the_ttl_deletes_the_job(namespace, operator):
+    namespace.apply(manifest(command=SLEEP, spec={"activeDeadlineSeconds": 30}))
     namespace.reach("Running")
-    inside(*operator, "scale", "deployment/roundel-operator", "--replicas=0")
-    try:
-        inside(*operator, "wait", "--for=delete", "pods", "--all")
-        for pod in namespace.pods():
-            namespace.kubectl(
-                "exec", pod["metadata"]["name"], "--", "sh", "-c", "(sleep 0.5; touch /dev/shm/go) >&- 2>&- &"
-            )
-        wait_until(lambda: all(pod["status"]["phase"] == "Succeeded" for pod in namespace.pods()))
-    finally:
-        inside(*operator, "scale", "deployment/roundel-operator", "--replicas=1")
-    assert namespace.reach("Succeeded")["restarts"] == 0
+    operator.stop()
+    operator.start()
+    status = namespace.reach("Failed")
+    started, ended = (datetime.fromisoformat(status[field]) for field in ("startTime", "completionTime"))
+    assert status["conditions"][0]["reason"] == "DeadlineExceeded" and 30 <= (ended - started).total_seconds() < 40
+    wait_until(lambda: [pod["status"]["phase"] for pod in namespace.pods()] == ["Failed"] * 2)
+    with pytest.raises(Refused, match="the job has finished"):
+        namespace.kubectl("scale", "dj/job", "--replicas=3")
+    namespace.edit(ttlSecondsAfterFinished=1)
+    wait_until(lambda: not namespace.get("dj,pods")["items"])
+
+
+def test_scaling_keeps_the_pods_that_stay_and_training_goes_on_while_new_ones_wait(namespace):
+    job = puppet(workers=4, pod={"schedulingGates": [{"name": "test"}]})
+    namespace.claim()
+    namespace.apply(job)
+
+    def admit(workers):
+        wait_until(lambda: len(namespace.uids()) == len(namespace.pods()) == workers.stop)
+        for worker in workers:
+            namespace.kubectl("patch", "pod", namespace.pod_name(worker), '--patch={"spec": {"schedulingGates": null}}')
+
+    admit(range(4))
+    namespace.trains(generation=0, size=4)
+    staying = namespace.uids()[:2]
+    namespace.kubectl("scale", "dj/job", "--replicas=2")
+    namespace.trains(generation=1, size=2)
+    namespace.kubectl("scale", "dj/job", "--replicas=3")
+    admit(range(2, 3))
+    assert namespace.trains(generation=2, size=3)["chargedRestarts"] == 0
+    namespace.kubectl("scale", "dj/job", "--replicas=4")
+    assert namespace.wait(lambda status: status["conditions"][0]["reason"] == "SchedulingGated")["phase"] == "Running"
+    namespace.tell("finish")
+    assert namespace.reach("Succeeded")["restarts"] == 2
+    wait_until(lambda: len(namespace.pods()) == 3)
+    assert namespace.uids()[:2] == staying
+
+
+def test_a_worker_that_starts_late_costs_no_restart(namespace):
+    """Its name would have been asked for too early, and the cluster's DNS remembers a miss for 30 s."""
+    namespace.claim()
+    namespace.apply(puppet(pod={"schedulingGates": [{"name": "test"}]}, spec={"maxRestarts": 0}))
+    namespace.waiting_because("SchedulingGated")
+    for worker in (1, 0):
+        namespace.kubectl("patch", "pod", namespace.pod_name(worker), '--patch={"spec": {"schedulingGates": null}}')
+        if worker:
+            namespace.kubectl("wait", "--for=condition=Ready", "pod", namespace.pod_name(1))
+            wait_until(lambda: "cannot reach worker 0" in namespace.kubectl("logs", namespace.pod_name(1)))
+    namespace.trains(generation=0, size=2)
+
+
+def test_half_a_gang_does_not_linger_under_a_quota_and_starts_when_it_is_raised(namespace):
+    namespace.kubectl("create", "quota", "team", "--hard=pods=2,requests.cpu=4,limits.memory=100Gi")
+    namespace.claim()
+    namespace.apply(puppet(workers=4))
+    wait_until(lambda: "exceeded quota: team" in namespace.waiting_because("CreateRefused"))
+    wait_until(lambda: not namespace.pods())
+    namespace.kubectl("patch", "quota/team", '--patch={"spec": {"hard": {"pods": "4"}}}')
+    namespace.trains(generation=0, size=4)
+
+
+def test_the_startup_deadline_frees_the_other_workers_and_the_job_tries_again(namespace):
+    """A variable from the pod's own label gives worker 1, and it alone, a volume that cannot be mounted."""
+    namespace.claim()
+    worker = {"name": "WORKER", "valueFrom": {"fieldRef": {"fieldPath": "metadata.labels['roundel.dev/worker']"}}}
+    mount = {"name": "data", "mountPath": "/data", "subPathExpr": "data-$(WORKER)"}
+    volume = {"name": "data", "persistentVolumeClaim": {"claimName": "data"}}
+    namespace.claim(name="data")
+    namespace.folder().chmod(0o777)
+    (broken := namespace.folder("data") / "data-1").symlink_to("/")
+    spec, pod = {"startupDeadlineSeconds": 10}, {"volumes": [volume]}
+    namespace.apply(puppet(spec=spec, pod=pod, env=[worker], volumeMounts=[mount]))
+    assert re.search(r"pod job-1-.* subPath", namespace.waiting_because("StartupDeadline"))
+    wait_until(lambda: not namespace.pods())
+    broken.unlink()
+    namespace.edit(startupDeadlineSeconds=600)
+    namespace.trains(generation=0, size=2)
 
 
 def test_a_sidecar_that_never_exits_is_stopped_and_the_logs_stay(namespace):
@@ -131,6 +177,16 @@ def test_a_job_that_cannot_start_says_why(namespace):
     namespace.apply(manifest(name="claim", checkpoint={"claimName": "absent"}))
     namespace.apply(manifest(name="policy", securityContext={}))
     namespace.apply(manifest(name="typo", resorces={}))
+    namespace.apply(
+        manifest(
+            name="volume",
+            pod={"volumes": [{"name": "v", "configMap": {"name": "absent"}}]},
+            volumeMounts=[{"name": "v", "mountPath": "/v"}],
+        )
+    )
+    namespace.apply(manifest(name="good", command=["true"]))
+    namespace.reach("Succeeded", "good")
+    assert 'configmap "absent" not found' in namespace.waiting_because("FailedMount", "volume")
     assert "Insufficient nvidia.com/gpu" in namespace.waiting_because("Unschedulable", "gpus")
     assert "absent:1" in namespace.waiting_because("ErrImageNeverPull", "image")
     assert '"absent" not found' in namespace.waiting_because("Unschedulable", "claim")
@@ -138,6 +194,22 @@ def test_a_job_that_cannot_start_says_why(namespace):
     assert 'unknown field "spec.containers[0].resorces"' in namespace.reach("Failed", "typo")["lastFailure"]["message"]
     namespace.kubectl("label", "namespace", namespace.name, "pod-security.kubernetes.io/enforce-")
     namespace.wait(lambda status: status["conditions"][0]["reason"] != "CreateRefused", "policy")
+
+
+def test_a_read_write_once_claim_that_two_nodes_want_is_named_with_the_fix(namespace):
+    on_node_1 = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": ["node1"]}]}
+    volume = {"capacity": {"storage": "10Gi"}, "accessModes": ["ReadWriteOnce"], "storageClassName": namespace.name}
+    namespace.claim(name="backing")
+    volume |= {
+        "local": {"path": str(namespace.folder("backing"))},
+        "nodeAffinity": {"required": {"nodeSelectorTerms": [on_node_1]}},
+    }
+    namespace.apply(
+        {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": namespace.name}, "spec": volume}
+    )
+    namespace.claim("ReadWriteOnce", storageClassName=namespace.name)
+    namespace.apply(puppet(resources={"requests": {"cpu": "1100m"}}))
+    assert "access to RankZeroOnly" in namespace.waiting_because("ClaimNotShared")
 
 
 SIDECAR = {"name": "other", "image": RUNTIME}
@@ -152,6 +224,8 @@ BAD_JOBS = [
     (manifest(pod={"restartPolicy": "OnFailure"}), "must be Never"),
     (manifest(checkpoint={"subPath": "../other"}), "relative path"),
     (manifest(checkpoint={"subPath": "/other"}), "relative path"),
+    (manifest(spec={"launch": "PerWorker", "gpuVisibility": "PerRank"}), "needs launch PerRank"),
+    (manifest(spec={"failOnExitCodes": [0]}), "greater than or equal to 1"),
     (manifest(checkpoint={"access": "Some"}), "RankZeroWrites"),
     (manifest(checkpoint={"claim": "x"}), "unknown field"),
 ]

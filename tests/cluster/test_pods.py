@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cluster.kube import NO_PYTHON, Refused, inside, manifest
+from tests.cluster.kube import NO_PYTHON, ROOT, Refused, inside, manifest
 from tests.launch import wait_until
 
 
@@ -66,16 +66,28 @@ def test_worker_1_cannot_write_to_checkpoints_unless_all_may(namespace, access, 
 
 def test_a_checkpoint_folder_that_cannot_be_written_fails_the_job_before_it_trains(namespace):
     namespace.claim()
-    folder = wait_until(lambda: namespace.get("pvc", "checkpoints")["spec"].get("volumeName"))
-    path = namespace.get("pv", folder)["spec"]["local"]["path"]
     # The volume's root looks right, so the kubelet leaves what is below it alone.
-    inside("sh", "-ec", 'mkdir -m 755 "$0/theirs"; chgrp 65532 "$0"; chmod 2775 "$0"', path)
+    inside("sh", "-ec", 'mkdir -m 755 "$0/theirs"; chgrp 65532 "$0"; chmod 2775 "$0"', namespace.folder())
     namespace.apply(manifest("print('training')", checkpoint={"subPath": "theirs"}))
     failure = namespace.reach("Failed")["lastFailure"]
     assert failure["reason"] == "CheckpointUnusable"
     assert "user 65532 cannot write /checkpoints: Permission denied" in failure["message"]
     wait_until(lambda: all(pod["status"]["phase"] == "Failed" for pod in namespace.pods()))
     assert "training" not in namespace.logs()
+
+
+def test_the_files_on_a_jobs_other_claim_keep_their_group_and_mode(namespace):
+    namespace.claim()
+    namespace.claim(name="data")
+    namespace.folder().chmod(0o777)
+    (file := namespace.folder("data") / "part").touch(0o444)
+    volume = {"name": "data", "persistentVolumeClaim": {"claimName": "data"}}
+    mount = {"name": "data", "mountPath": "/data", "readOnly": True}
+    namespace.apply(
+        manifest(command=["cat", "/data/part"], checkpoint={}, pod={"volumes": [volume]}, volumeMounts=[mount])
+    )
+    namespace.reach("Succeeded")
+    assert (file.stat().st_gid, file.stat().st_mode & 0o777) == (0, 0o444)
 
 
 def test_an_image_with_neither_python_nor_a_shell_gets_a_clear_message(namespace):
@@ -90,7 +102,41 @@ def test_the_control_port_refuses_a_wrong_token(namespace):
 
     def answer():
         with pytest.raises(Refused) as raised:
-            inside("python3", "-c", ask, f"http://{namespace.pods()[0]['status']['podIP']}:29400/progress")
+            inside("python3", "-c", ask, f"http://{namespace.pods()[0]['status']['podIP']}:29400/record")
         return "HTTP Error" in str(raised.value) and str(raised.value)
 
     assert "HTTP Error 403" in wait_until(answer)
+
+
+def test_ranks_follow_the_gpu_limit_and_may_each_see_one_gpu(namespace):
+    for node in ("node1", "node2"):
+        capacity = '--patch={"status": {"capacity": {"nvidia.com/gpu": "3"}}}'
+        inside("kubectl", "patch", "node", node, "--subresource=status", capacity)
+    script = "import json, os; print(json.dumps({'gpu': os.environ['CUDA_VISIBLE_DEVICES']}))"
+    gpus = {"limits": {"nvidia.com/gpu": 3}}
+    namespace.apply(manifest(script, processes=None, spec={"gpuVisibility": "PerRank"}, resources=gpus))
+    namespace.reach("Succeeded")
+    assert namespace.printed() == {rank: {"gpu": str(rank % 3)} for rank in range(6)}
+
+
+def test_the_gpu_cluster_example_gives_valid_pods_of_8_ranks(namespace):
+    namespace.kubectl("label", "namespace", namespace.name, "pod-security.kubernetes.io/enforce-")
+    namespace.claim()
+    namespace.kubectl("apply", "-f", ROOT / "examples/gpu-cluster/job.yaml")
+    assert "Insufficient" in namespace.waiting_because("Unschedulable", "pretrain")
+    assert ['"processes":8' in str(pod) for pod in namespace.pods("pretrain")] == [True] * 4
+
+
+def test_ranks_on_the_nodes_own_network_find_each_other(namespace):
+    script = """
+        import json, os, torch, roundel.torch as rd
+        rd.init()
+        total = rd.allreduce(torch.ones(10**6), op=rd.Sum)[0].item()
+        print(json.dumps({"master": os.environ["MASTER_ADDR"], "sum": total}))
+    """
+    namespace.kubectl("label", "namespace", namespace.name, "pod-security.kubernetes.io/enforce-")
+    namespace.apply(manifest(script, pod={"hostNetwork": True, "affinity": {}}))
+    namespace.reach("Succeeded")
+    assert namespace.printed() == {
+        rank: {"master": namespace.pods()[0]["status"]["hostIP"], "sum": 2} for rank in (0, 1)
+    }

@@ -1,18 +1,9 @@
-import json
 import re
-import urllib.parse
 
 import pytest
 
-from tests.cluster.kube import PLAIN_TORCH, ROOT, inside, manifest
+from tests.cluster.kube import PLAIN_TORCH, ROOT, hack, manifest, prometheus
 from tests.launch import wait_until
-
-
-def prometheus(expression):
-    fetch = "import os, sys, urllib.request as r; print(r.urlopen(os.path.expandvars(sys.argv[1])).read().decode())"
-    query = urllib.parse.urlencode({"query": expression})
-    answer = inside("python3", "-c", fetch, f"$ROUNDEL_PROMETHEUS/api/v1/query?{query}")
-    return json.loads(answer)["data"]["result"]
 
 
 def auc(logs):
@@ -82,3 +73,32 @@ def test_status_shows_live_progress(namespace):
     assert re.search(r"job +Running +2 +\d+ +\d+", namespace.kubectl("get", "dj"))
     losses = f'roundel_loss{{namespace="{namespace.name}"}} == 0.25'
     wait_until(lambda: len(prometheus(losses)) == 2)
+
+
+def test_torchrun_launched_once_in_each_pod_forms_one_job(namespace):
+    setup = """cat >/dev/shm/train.py <<'END'
+import os, torch, roundel.torch as rd
+rd.init()
+os.write(1, f"$(HOME) $$ {rd.allreduce(torch.tensor(rd.rank()), op=rd.Sum)}\\n".encode())
+END"""
+    spec = {"launch": "PerWorker", "setup": setup}
+    namespace.apply(manifest(processes=2, spec=spec, command=["bash", "-c", "torchrun /dev/shm/train.py"]))
+    namespace.apply(manifest(name="multiplied", processes=2, command=["torchrun", "train.py"]))
+    namespace.reach("Succeeded")
+    assert sorted(re.findall(r"\[worker (.)\] \$\(HOME\) \$\$ 6", namespace.logs())) == list("0011")
+    status = namespace.reach("Failed", "multiplied")
+    assert status["restarts"] == 0 and "set spec.launch to PerWorker" in status["lastFailure"]["message"]
+
+
+@pytest.fixture(scope="module")
+def horovod_image(cluster):
+    hack("horovod")
+
+
+@pytest.mark.usefixtures("horovod_image")
+@pytest.mark.parametrize(("name", "size", "ending"), [("horovod", 4, ", spread 0.0"), ("tensorflow", 2, "")])
+def test_the_real_library_trains_with_no_launcher(namespace, name, size, ending):
+    namespace.kubectl("apply", "-f", ROOT / "examples" / name / "job.yaml")
+    assert namespace.reach("Succeeded", name)["restarts"] == 0
+    lines = re.findall(r"\[rank .\] (rank . of.*)", namespace.logs(name))
+    assert sorted(lines) == [f"rank {rank} of {size}: error 0.0000{ending}" for rank in range(size)]

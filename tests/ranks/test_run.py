@@ -1,5 +1,6 @@
 """`roundel run`, and through it the agent, as a user runs it."""
 
+import itertools
 import json
 import os
 import re
@@ -22,6 +23,7 @@ ROUNDEL = Path(sys.executable).with_name("roundel")
 @pytest.fixture(autouse=True)
 def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
 
 
 def python(script, workers=2, processes=2):
@@ -114,8 +116,8 @@ def test_lines_stay_whole_and_carry_their_rank():
     assert re.findall(r"\[rank 3\] (.*)", done.stderr) == ["10%", "20%", "\ufffd no newline"]
 
 
-@pytest.mark.parametrize("teardown", ["pass", "time.sleep(600)"])
-def test_the_rank_that_raised_first_is_blamed_even_if_it_exits_last(teardown):
+@pytest.mark.parametrize(("teardown", "knows"), [("pass", False), ("time.sleep(600)", True)])
+def test_the_rank_that_raised_first_is_blamed_even_if_it_exits_last(teardown, knows):
     script = f"""
         import atexit, os, pathlib, time
         def linger():
@@ -129,6 +131,8 @@ def test_the_rank_that_raised_first_is_blamed_even_if_it_exits_last(teardown):
         while not os.path.exists("raised") or os.environ["RANK"] != "0":
             time.sleep(0.01)
         atexit.register(pathlib.Path("followed").touch)
+        if {knows}:
+            __import__("roundel.telemetry").telemetry.note_peer_lost()
         raise ConnectionError("an effect")
     """
     done = run(*python(script))
@@ -136,11 +140,16 @@ def test_the_rank_that_raised_first_is_blamed_even_if_it_exits_last(teardown):
     assert re.search(r"failed: rank 3 failed first.*: ValueError: the cause$", done.stderr)
 
 
+HANDLED = "echo 'Traceback (most recent call last):' >&2 && touch handled && exec sleep 600"
+
+
 @pytest.mark.parametrize(
     ("command", "code", "words"),
     [
         (["sh", "-c", "test $RANK = 1 && exit 42; sleep 600"], 42, "rank 1 failed first, with exit code 42"),
         (["sh", "-c", "test $RANK = 1 && kill -KILL $$; sleep 600"], 137, "killed by signal 9"),
+        (["sh", "-c", "test $(RANK) = 1 || sleep 600; echo warning >&2; sleep 0.1; echo fatal; exit 2"], 2, "2: fatal"),
+        (["sh", "-c", f"test $RANK = 0 && {HANDLED}; until test -e handled; do :; done; exit 4"], 4, "rank 1 failed"),
         (["no-such-program"], 127, "cannot run 'no-such-program': No such file"),
         (["sh", "-c", r"printf '\033[31mred\033]0;x\007' >&2; exit 1"], 1, "exit code 1: red]0;x"),
     ],
@@ -176,7 +185,7 @@ def test_no_process_outlives_a_killed_run(victim, start):
 
 
 def test_a_child_that_a_rank_leaves_behind_neither_holds_up_the_job_nor_survives_it():
-    done = run("--", "sh", "-c", "sleep 600 & echo $!")
+    done = run("--", "sh", "-c", "setsid sleep 600 & echo $!")
     assert done.returncode == 0
     wait_until(lambda: is_gone(printed(done.stdout)[0]))
 
@@ -215,6 +224,56 @@ def test_a_local_run_exports_metrics_and_listens_on_loopback_only(start):
     }
     assert {name: values[name] for name in expected} == expected
     assert {address for pair in pids.values() for pid in pair for address in listening(pid)} == {"0100007F"}
+
+
+FLAKY = """
+    import json, os, subprocess, sys, time, roundel.telemetry
+    generation = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    stray = subprocess.Popen(["sleep", "600"], start_new_session=True).pid
+    print(json.dumps([generation, os.environ["MASTER_PORT"], stray]))
+    if generation in {saves}:
+        roundel.telemetry.note_saved(generation)
+    if generation < 4:
+        sys.exit(7) if os.environ["RANK"] == "1" else time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize(("saves", "generations", "code"), [("[]", 3, 7), ("[2]", 5, 0)])
+def test_ranks_restart_in_place_as_often_as_allowed_since_the_last_checkpoint(saves, generations, code):
+    done = run("--max-restarts", "2", *python(FLAKY.format(saves=saves), processes=1))
+    starts = [json.loads(text) for text in re.findall(r"^\[rank 0\] (.*)", done.stdout, re.M)]
+    assert (done.returncode, [each[0] for each in starts]) == (code, list(range(generations)))
+    assert all(before[1] != after[1] for before, after in itertools.pairwise(starts))
+    assert all(is_gone(each[2]) for each in starts)
+
+
+def write_job(command, **spec):
+    template = {"spec": {"containers": [{"name": "trainer", "command": command}]}}
+    job = {"apiVersion": "roundel.dev/v1alpha1", "kind": "DistributedJob", "metadata": {"name": "job"}}
+    Path("job.json").write_text(json.dumps(job | {"spec": {"workers": 2, "template": template, **spec}}))
+    return "job.json"
+
+
+def test_setup_runs_once_in_each_worker_and_some_exit_codes_end_the_job_at_once():
+    command = ["sh", "-c", "cat ready; test $RANK = 3 || sleep 600; exit $((5 + TORCHELASTIC_RESTART_COUNT))"]
+    done = run(write_job(command, setup="echo ready | tee -a ready", processesPerWorker=2, failOnExitCodes=[6]))
+    assert (done.returncode, done.stdout.count("[setup] ready"), done.stdout.count("[rank 3] ready")) == (6, 2, 4)
+    done = run(write_job(["true"], setup="echo no index >&2; false; true"))
+    assert (done.returncode, done.stderr.splitlines()[-1].endswith("exit code 1: no index")) == (1, True)
+
+
+def test_torchrun_spans_the_workers_when_it_is_launched_once_in_each_and_is_refused_otherwise():
+    Path("train.py").write_text(
+        "import torch, roundel.torch as rd\nrd.init()\nrd.progress(1)\n"
+        "print(f'{rd.rank()} of {rd.allreduce(torch.tensor(1), op=rd.Sum)}\\n', end='')\n"
+    )
+    Path("train.sh").write_text("cd . && torchrun train.py\n")
+    done = run(write_job(["bash", "train.sh"], launch="PerWorker"))
+    assert sorted(done.stdout.splitlines()) == ["[worker 0] 0 of 2", "[worker 1] 1 of 2"], done.stderr
+    assert "succeeded at step 1" in done.stderr
+    done = run(write_job(["bash", "train.sh"]))
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "set spec.launch to PerWorker" in done.stderr and "restart" not in done.stderr
 
 
 MANIFEST = """

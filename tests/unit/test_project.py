@@ -15,7 +15,7 @@ from roundel.job import crd, manifest
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("folder", ["crds", "charts/roundel/crds"])
+@pytest.mark.parametrize("folder", ["crds", "charts/roundel/files"])
 def test_the_crd_is_what_the_job_model_generates(folder):
     assert (ROOT / folder / "distributedjobs.yaml").read_text() == crd.render(), "run `make crd`"
 
@@ -23,6 +23,12 @@ def test_the_crd_is_what_the_job_model_generates(folder):
 def test_the_readmes_manifest_is_valid():
     text = re.search(r"```yaml\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
     assert manifest.parse(text.encode()).spec.processes == 2
+
+
+def test_every_link_in_the_docs_leads_to_a_file():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
 
 
 def test_there_is_one_version():

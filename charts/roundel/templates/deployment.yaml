@@ -4,9 +4,7 @@ metadata:
   {{- include "roundel.metadata" . | nindent 2 }}
   namespace: {{ .Release.Namespace | quote }}
 spec:
-  replicas: 1
-  strategy:
-    type: Recreate
+  replicas: {{ .Values.replicas }}
   selector:
     matchLabels:
       {{- include "roundel.selector" . | nindent 6 }}
@@ -14,9 +12,20 @@ spec:
     metadata:
       labels:
         {{- include "roundel.selector" . | nindent 8 }}
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "8080"
     spec:
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "roundel.selector" . | nindent 14 }}
       serviceAccountName: {{ include "roundel.name" . }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      priorityClassName: {{ quote .Values.priorityClassName }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
       securityContext:
@@ -28,33 +37,30 @@ spec:
           image: {{ include "roundel.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           env:
-            - name: ROUNDEL_AGENT_IMAGE
-              value: {{ include "roundel.image" . | quote }}
-            - name: ROUNDEL_OPERATOR_KEY
-              valueFrom:
-                secretKeyRef:
-                  name: {{ include "roundel.name" . }}
-                  key: key
-            - name: POD_IP
+            {{- $site := pick .Values "agentResources" "watchNamespace" "imagePullSecrets" "copyImagePullSecrets" "coschedulers" "jobDefaults" "egress" }}
+            {{- $site = merge (dict "name" (include "roundel.name" .) "agentImage" (include "roundel.image" .)) $site }}
+            - name: ROUNDEL_SITE
+              value: {{ toJson $site | replace "$" "$$" | quote }}
+            - name: POD_NAMESPACE
               valueFrom:
                 fieldRef:
-                  fieldPath: status.podIP
-            # Without it kopf looks up the user's name, and crashes under a user ID that has none.
+                  fieldPath: metadata.namespace
+            # Names the Lease's holder. Without it kopf looks up the user's name, and crashes under a user ID that has none.
             - name: POD_ID
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.name
           ports:
-            - name: health
+            - name: roundel-metrics
               containerPort: 8080
           startupProbe:
-            httpGet: {path: /healthz, port: health}
+            httpGet: {path: /healthz, port: roundel-metrics}
             periodSeconds: 1
             failureThreshold: 120
           livenessProbe:
-            httpGet: {path: /healthz, port: health}
+            httpGet: {path: /healthz, port: roundel-metrics}
             timeoutSeconds: 5
-            failureThreshold: 6
+            failureThreshold: 3
           resources: {{ toJson .Values.resources }}
           securityContext:
             allowPrivilegeEscalation: false

@@ -1,166 +1,242 @@
-"""The next step for one job.
+"""The next step for one job: a list of policies, of which the first that applies decides the phase."""
 
-A *gang* is one set of pods, which start together and end together. A job's own failure ends it. A pod that is taken
-away, or a change of size, starts a new gang.
-"""
-
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import replace
 from datetime import datetime, timedelta
 
-from roundel.agent.protocol import DISRUPTIONS, Failure, Progress
-from roundel.job.model import DistributedJob
-from roundel.job.status import CheckpointStatus, JobStatus, LastFailure, Phase
-from roundel_operator.children import identity
+from roundel.agent import protocol
+from roundel.agent.protocol import DISRUPTIONS, Failure, Ledger, Progress, Roster
+from roundel.job.status import CheckpointStatus, JobStatus, LastFailure, Memory, Phase
+from roundel_operator.children import gang, identity
+from roundel_operator.plan import actions, losses, members, waiting
+from roundel_operator.plan.observed import Observed, Plan
 from roundel_operator.plan.pods import Cause, Pod
 from roundel_operator.plan.status import enter, with_progress
 
-REFRESH_SECONDS = 10.0
-_WIND_DOWN = timedelta(seconds=10)  # For pods that are ending by themselves, or should have gone by now.
-_REFUSED = "CreateRefused"
-
-
-@dataclass(frozen=True)
-class Observed:
-    job: DistributedJob
-    pods: Sequence[Pod]
-    now: datetime
-    progress: Progress = field(default_factory=Progress)
-
-
-@dataclass(frozen=True)
-class Plan:
-    """The status is recorded first, so an operator that dies halfway through the rest comes to the same plan."""
-
-    status: JobStatus
-    create: Sequence[int] = ()  # Workers.
-    delete: Sequence[Pod] = ()
-    stop: Sequence[Pod] = ()  # These stay, for their logs.
-    wake_after: float | None = REFRESH_SECONDS
+_LONGEST_PAUSE_SECONDS = {waiting.REFUSED: 60, "StartupDeadline": 600}
 
 
 def plan(seen: Observed, *, agent_image: str) -> Plan:
-    job, status = seen.job, seen.job.status
+    status = seen.job.status
+    memory = status.memory or Memory(roster=Roster(), ledger=Ledger(), members=[], pod_hash=identity.pod_hash(seen.job))
     if not status.finished:
-        status = _judge(seen, status if status.phase else _first_status(seen, agent_image))
-        status = status.model_copy(update={"observed_generation": job.metadata.generation})
-    current = [pod for pod in seen.pods if pod.gang == status.gang]
-    outdated = [pod for pod in seen.pods if pod.gang != status.gang]
-    delete = [pod for pod in outdated if pod.gone_by is None]
-    if status.finished:
-        live = [pod for pod in current if not (pod.terminal or pod.gone_by or pod.being_stopped)]
-        # Running agents end by themselves, and leave the job's outcome as they go.
-        overdue = status.completion_time is None or seen.now - status.completion_time >= _WIND_DOWN
-        unplaced = [pod for pod in live if pod.node is None]
-        stop = [pod for pod in live if pod.node and overdue]
-        return Plan(status, delete=delete + unplaced, stop=stop, wake_after=REFRESH_SECONDS if live else None)
-    if any(_may_be_training(pod, seen.now) for pod in outdated):
-        return Plan(status, delete=delete)
-    return Plan(status, create=_missing(status, current), delete=delete)
+        draft = _Draft(seen, status if status.memory else _first_status(seen, agent_image), memory)
+        draft.decide()
+        status, memory = _summarise(seen, draft.status, draft.memory), draft.memory
+    return actions.for_status(seen, status, memory)
 
 
-def refused(status: JobStatus, message: str, now: datetime, *, for_good: bool) -> JobStatus:
+def refused(status: JobStatus, message: str, now: datetime, *, invalid: bool, some_exist: bool) -> JobStatus:
     """The API server would not create one of the job's children. A quota may be raised; an invalid pod stays so."""
-    if for_good:
-        failed = enter(status, "Failed", Cause("InvalidSpec", message), now)
-        return failed.model_copy(update={"last_failure": LastFailure(reason="InvalidSpec", message=message)})
-    return enter(status, _waiting_phase(status), Cause(_REFUSED, message), now)
+    memory, cause = status.memory, Cause(waiting.REFUSED, message)
+    if memory and status.phase == "Pending":
+        if invalid:
+            failed = enter(status, "Failed", Cause("InvalidSpec", message), now)
+            return failed.model_copy(update={"last_failure": LastFailure(reason="InvalidSpec", message=message)})
+        if some_exist:  # Half a gang would hold the very quota that another job's other half is waiting for.
+            status = status.model_copy(update={"memory": _back_off(memory, cause, now), "workers": 0})
+    return enter(status, status.phase or "Pending", cause, now)
+
+
+def _back_off(memory: Memory, cause: Cause, now: datetime) -> Memory:
+    pause = min(10 * 2 ** min(memory.retries, 10), _LONGEST_PAUSE_SECONDS[cause.reason])
+    changes = {"retry_time": now + timedelta(seconds=pause), "retries": memory.retries + 1}
+    return members.release(memory).model_copy(update=changes)
 
 
 def _first_status(seen: Observed, agent_image: str) -> JobStatus:
-    job = seen.job
-    return JobStatus(
-        phase="Pending",
-        gang=0,
-        workers=job.spec.workers,
-        selector=identity.selector(job),
-        agent_image=agent_image,
-        restarts=0,
-        start_time=seen.now,
-        checkpoint=CheckpointStatus(folder=identity.checkpoint_folder(job)) if job.spec.checkpoint else None,
+    return JobStatus(phase="Pending", selector=identity.selector(seen.job), agent_image=agent_image, restarts=0)
+
+
+def _summarise(seen: Observed, status: JobStatus, memory: Memory) -> JobStatus:
+    checkpoint, folder = status.checkpoint, identity.checkpoint_folder(seen.job)
+    if checkpoint is None or checkpoint.folder != folder:
+        checkpoint = CheckpointStatus(folder=folder)
+    return status.model_copy(
+        update={
+            "memory": memory,
+            "observed_generation": seen.job.metadata.generation,
+            "workers": len(memory.members),
+            "restarts": max(status.restarts or 0, memory.ledger.generation),
+            "charged_restarts": members.record(memory).charged,
+            "checkpoint": checkpoint if seen.job.spec.checkpoint else None,
+        }
     )
 
 
-def _judge(seen: Observed, status: JobStatus) -> JobStatus:
-    pods = sorted((pod for pod in seen.pods if pod.gang == status.gang), key=lambda pod: pod.worker)
-    outcomes = [pod.outcome for pod in pods if pod.outcome]
-    if success := next((outcome for outcome in outcomes if outcome.failure is None), None):
-        ended_at = min((pod.ended_at for pod in pods if pod.ended_at), default=seen.now)
-        if len(outcomes) < len(pods) and seen.now - ended_at < _WIND_DOWN:
-            return status
-        return enter(
-            with_progress(status, success.progress), "Succeeded", Cause("Completed", "all ranks exited 0"), seen.now
+class _Draft:
+    def __init__(self, seen: Observed, status: JobStatus, memory: Memory) -> None:
+        self._seen, self._spec, self._now = seen, seen.job.spec, seen.now
+        self.memory = members.note_seen(memory, seen.pods)
+        self.status = _summarise(seen, status, self.memory)
+        self._under_kueue = bool(gang.kueue_labels(seen.job))
+
+    def decide(self) -> None:
+        self._hear_agents()
+        if self._has_ended() or self._is_suspended() or self._is_past_deadline():
+            return
+        changed = self._requeue() or self._replace_lost()
+        if self.status.finished:
+            return
+        self._follow_spec()
+        if not changed and self.memory.members:
+            self._report_state()
+
+    @property
+    def _pods(self) -> Mapping[int, Pod]:
+        return members.current(self.memory, self._seen.pods)
+
+    def _enter(self, phase: Phase, cause: Cause) -> None:
+        if phase not in ("Running", "Succeeded", "Failed"):
+            self.status = with_progress(self.status, Progress())
+        self.status = enter(self.status, phase, cause, self._now)
+
+    def _remember(self, **changes: object) -> None:
+        self.memory = self.memory.model_copy(update=changes)
+
+    def _blame(self, failure: Failure) -> Cause:
+        pod = self._pods.get(failure.worker)
+        last = LastFailure(
+            reason=failure.reason,
+            worker=failure.worker,
+            rank=failure.rank,
+            node=pod.node if pod else None,
+            exit_code=failure.exit_code,
+            message=protocol.as_text(failure.message) or None,
         )
+        self.status = self.status.model_copy(update={"last_failure": last})
+        return Cause(failure.reason, protocol.as_text(failure.headline))
 
-    failures = [outcome.failure for outcome in outcomes if outcome.failure]
-    status = with_progress(status, outcomes[0].progress if outcomes else seen.progress)
-    if lost := _taken_away(status, pods):
-        return _restart(seen, status, lost, pods)
-    # A pod that died whole, as of an OOM kill, knows why. Its peers know only that it is gone.
-    if own := min((each for each in failures if each.reason not in DISRUPTIONS), key=_vagueness, default=None):
-        return enter(_record(status, own, pods), "Failed", Cause(own.reason, own.headline), seen.now)
-    if failures:
-        return _restart(seen, status, failures[0], pods)
-    if seen.job.spec.workers != status.workers:
-        return _next_gang(seen, status, Cause("Resized", f"from {status.workers} to {seen.job.spec.workers} workers"))
-    if len(pods) == status.workers and all(pod.started for pod in pods):
-        return enter(status, "Running", Cause("Started", f"all {status.workers} workers have started"), seen.now)
-    return enter(status, _waiting_phase(status), _why_waiting(status, pods), seen.now)
+    def _hear_agents(self) -> None:
+        standing, before = self._seen.standing, self.memory.ledger
+        for pod in self._pods.values():
+            if pod.outcome:
+                self._remember(ledger=protocol.newer(self.memory.ledger, pod.outcome.ledger))
+        if standing:
+            self._remember(ledger=standing.ledger)
+            failure = standing.failure
+            if failure and failure.reason not in DISRUPTIONS and standing.ledger.judged > before.judged:
+                self._blame(failure)
+        self.status = with_progress(self.status, standing.progress if standing else Progress())
 
+    def _has_ended(self) -> bool:
+        """One agent's word is enough: each is told the outcome only when every rank has ended."""
+        pods = [pod for pod in self._seen.pods if pod.attempt >= self.memory.roster.gang]
+        witness = next((pod for pod in pods if pod.outcome and pod.outcome.final), None)
+        if witness is None or witness.outcome is None:
+            return False
+        others_lag = any(pod.node and not (pod.outcome or pod.gone_by) for pod in self._pods.values())
+        if others_lag and witness.ended_at and self._now < witness.ended_at + actions.WIND_DOWN:
+            return True  # Whoever waits for the end of a job then expects its pods to have ended too.
+        outcome = witness.outcome
+        self._remember(ledger=protocol.newer(self.memory.ledger, outcome.ledger))
+        self.status = with_progress(self.status, outcome.progress)
+        if outcome.failure:
+            self._enter("Failed", self._blame(outcome.failure))
+        else:
+            self._enter("Succeeded", Cause("Completed", "all ranks exited 0"))
+        return True
 
-def _vagueness(failure: Failure) -> tuple[bool, bool]:
-    return failure.secondary, failure.reason != "OOMKilled"
+    def _is_suspended(self) -> bool:
+        if self._spec.suspend:
+            self.memory = members.release(self.memory)
+            self._remember(retry_time=None, retries=0)
+            self._enter("Suspended", Cause("Suspended", "spec.suspend is true"))
+        start_time = None if self._spec.suspend else self.status.start_time or self._now
+        self.status = self.status.model_copy(update={"start_time": start_time})
+        return self._spec.suspend
 
+    def _is_past_deadline(self) -> bool:
+        seconds, start_time = self._spec.active_deadline_seconds, self.status.start_time
+        if seconds is None or start_time is None or self._now < start_time + timedelta(seconds=seconds):
+            return False
+        self._enter("Failed", Cause("DeadlineExceeded", f"the job was active for longer than {seconds} s"))
+        return True
 
-def _missing(status: JobStatus, pods: Sequence[Pod]) -> list[int]:
-    return sorted(set(range(status.workers or 0)).difference(pod.worker for pod in pods))
+    def _requeue(self) -> bool:
+        """The cases in which no pod can stay."""
+        memory, pod_hash = self.memory, identity.pod_hash(self._seen.job)
+        if pod_hash != memory.pod_hash:  # Its checkpoints may now go to another folder, and count from 0 there.
+            self._remember(pod_hash=pod_hash, ledger=replace(memory.ledger, saved_step=-1))
+        if not memory.members:
+            return False
+        seen, wanted = self._seen, self._spec.workers
+        preempted = next((pod.disruption for pod in self._pods.values() if pod.preempted_by_kueue), None)
+        # Kueue counts a pod on a lost node for as long as it exists, and so admits no successor beside it.
+        stranded = next(
+            (
+                pod.disruption
+                for pod in seen.pods
+                if pod.kueue_group and pod.attempt >= memory.roster.gang and not pod.terminal
+                if pod.node_lost or actions.is_overdue(pod, self._now)
+            ),
+            None,
+        )
+        # The workers that stay would never learn that they are not to wait for the others.
+        shrinks = wanted < max(len(memory.members), memory.ledger.workers)
+        shrinks_unheard = shrinks and seen.standing is None and waiting.out_of_touch(seen, self._pods)
+        if pod_hash != memory.pod_hash:  # It was suspended, edited and resumed between two passes.
+            cause = Cause("Edited", "the pods are made again from the new spec")
+        elif shrinks_unheard or (self._under_kueue and wanted != len(memory.members)):
+            cause = Cause(protocol.RESIZED, f"starting afresh, with {wanted} workers")
+        elif lost := preempted or stranded:
+            cause = lost
+        else:
+            return False
+        if (
+            preempted and "Deactivated" in preempted.reason
+        ):  # By hand, or by its time limit. A new group would evade it.
+            self._enter("Failed", preempted)
+        else:
+            self.memory = members.release(self.memory)
+            self._enter("Pending", cause)
+        return True
 
+    def _replace_lost(self) -> bool:
+        verdict = losses.settle(self.memory, losses.find(self.memory, self._pods, self._now))
+        if verdict.news is None:
+            self.memory = verdict.memory
+            return False
+        failure, keeps_blame = verdict.news.failure, verdict.news.failure.reason == losses.SUSPECTED
+        cause = Cause(failure.reason, failure.message) if keeps_blame else self._blame(failure)
+        if verdict.news.own_fault:  # The agents that counted the generations may all be gone.
+            restarts = max(self.status.restarts or 0, verdict.memory.roster.next_generation)
+            self.status = self.status.model_copy(update={"restarts": restarts})
+        self.memory = verdict.memory
+        self._enter("Failed" if verdict.fatal else "Restarting", cause)
+        return True
 
-def _taken_away(status: JobStatus, pods: Sequence[Pod]) -> Failure | None:
-    for pod in pods:
-        if pod.disruption:
-            return Failure(pod.disruption.reason, pod.disruption.message, pod.worker)
-    if status.phase == "Running" and (missing := _missing(status, pods)):
-        return Failure("PodDeleted", f"worker {missing[0]}'s pod is gone", missing[0])
-    return None
+    def _follow_spec(self) -> None:
+        spec, memory = self._spec, self.memory
+        policy = {"max_restarts": spec.max_restarts, "fail_on_exit_codes": spec.fail_on_exit_codes or []}
+        if any(getattr(memory.roster, name) != value for name, value in policy.items()):
+            self.memory = members.amend(memory, **policy)
+        if spec.workers != len(memory.members) and (memory.retry_time is None or self._now >= memory.retry_time):
+            self.memory = members.resize(self.memory, spec.workers)
 
-
-def _record(status: JobStatus, failure: Failure, pods: Sequence[Pod]) -> JobStatus:
-    last = LastFailure(
-        reason=failure.reason,
-        worker=failure.worker,
-        rank=failure.rank,
-        node=next((pod.node for pod in pods if pod.worker == failure.worker), None),
-        exit_code=failure.exit_code,
-        message=failure.message or None,
-    )
-    return status.model_copy(update={"last_failure": last})
-
-
-def _restart(seen: Observed, status: JobStatus, failure: Failure, pods: Sequence[Pod]) -> JobStatus:
-    status = _record(status, failure, pods).model_copy(update={"restarts": (status.restarts or 0) + 1})
-    return _next_gang(seen, status, Cause(failure.reason, failure.headline))
-
-
-def _next_gang(seen: Observed, status: JobStatus, cause: Cause) -> JobStatus:
-    status = status.model_copy(update={"gang": (status.gang or 0) + 1, "workers": seen.job.spec.workers})
-    return enter(with_progress(status, Progress()), "Restarting", cause, seen.now)
-
-
-def _waiting_phase(status: JobStatus) -> Phase:
-    return "Restarting" if status.gang else "Pending"
-
-
-def _why_waiting(status: JobStatus, pods: Sequence[Pod]) -> Cause:
-    known = status.condition("Running")
-    # While there is nothing newer to say, the reason for a restart or a refusal stands.
-    if known and _missing(status, pods) and (known.reason == _REFUSED or (status.gang and not pods)):
-        return Cause(known.reason, known.message)
-    starting = next((pod for pod in pods if not pod.started), None)
-    hint = f"waiting for pod {starting.name}; its events say why" if starting else "creating the pods"
-    return next((pod.obstacle for pod in pods if pod.obstacle), Cause("Starting", hint))
-
-
-def _may_be_training(pod: Pod, now: datetime) -> bool:
-    """A pod on a lost node never finishes terminating, so it is waited for only until it should have."""
-    return pod.node is not None and pod.outcome is None and (pod.gone_by is None or now < pod.gone_by + _WIND_DOWN)
+    def _report_state(self) -> None:
+        seen, pods, wanted = self._seen, self._pods, len(self.memory.members)
+        all_started = len(pods) == wanted and all(pod.started for pod in pods.values())
+        silence = waiting.out_of_touch(seen, pods)
+        # An operator that cannot reach the agents must not take a job that may well be training for stuck.
+        if seen.standing.running if seen.standing else all_started and silence:
+            cause = silence or Cause("Started", f"all {wanted} workers have started")
+            known = self.status.condition("Running")
+            if known and known.reason == waiting.REFUSED and len(pods) < wanted:
+                cause = Cause(known.reason, known.message)
+            elif not all_started and self.memory.ledger.workers != wanted:  # It trains on while new pods wait.
+                cause = waiting.why(seen, self.status, pods, wanted)
+            if seen.standing:
+                self._remember(holding_since=None, retries=0)
+            self._enter("Running", cause)
+            return
+        cause = waiting.why(seen, self.status, pods, wanted)
+        since = (self.memory.holding_since or self._now) if any(pod.node for pod in pods.values()) else None
+        self._remember(holding_since=since)
+        if since and self._now >= since + timedelta(seconds=self._spec.startup_deadline_seconds):
+            message = f"not all pods started in {self._spec.startup_deadline_seconds} s, so all were let go for a while"
+            cause = Cause("StartupDeadline", f"{message}. {cause.reason}: {cause.message}")
+            self.memory = _back_off(self.memory, cause, self._now)
+            self._enter("Pending", cause)
+        else:
+            self._enter("Restarting" if self.status.phase in ("Running", "Restarting") else "Pending", cause)

@@ -22,6 +22,8 @@ def enter(status: JobStatus, phase: Phase, cause: Cause, now: datetime) -> JobSt
         )
 
     conditions = [condition("Running", phase == "Running")]
+    if phase == "Suspended":
+        conditions.append(condition(phase, True))
     changes: dict[str, object] = {"phase": phase, "conditions": conditions}
     if phase in ("Succeeded", "Failed"):
         conditions.append(condition(phase, True))

@@ -4,7 +4,7 @@ import os
 import secrets
 from pathlib import Path
 
-from roundel.agent.protocol import Config, Failure
+from roundel.agent.protocol import CHECKPOINT_UNUSABLE, Config, Failure
 
 
 def check(config: Config) -> Failure | None:
@@ -25,6 +25,6 @@ def check(config: Config) -> Failure | None:
             f"user {os.geteuid()} cannot {'write' if config.writes_checkpoints else 'read'} {folder}: {error.strerror}."
         )
         if isinstance(error, PermissionError):
-            message += " Where a volume ignores fsGroup, as NFS does, set runAsUser to its owner, or change its mode."
-        return Failure("CheckpointUnusable", message, config.worker)
+            message += " Set securityContext.runAsUser to its owner, or fsGroup, or change its mode."
+        return Failure(CHECKPOINT_UNUSABLE, message, config.worker)
     return None

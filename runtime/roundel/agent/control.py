@@ -10,40 +10,37 @@ from http import HTTPStatus
 
 from roundel.agent import protocol
 from roundel.agent.coordinator import Coordinator
-from roundel.agent.protocol import Config, Directive, Report
+from roundel.agent.protocol import Config, Directive, Record, Report, Standing
 from roundel.agent.server import Handler, Server
 
 
 class Leader:
     def __init__(self, config: Config, *, host: str, token: str, wake: Callable[[], None]) -> None:
-        self._coordinator = coordinator = Coordinator(workers=config.workers, gang=config.gang)
+        self._coordinator = coordinator = Coordinator(config)
         self._lock = lock = threading.Lock()
-        self.peer = "this worker"
-        sync = self.sync
+        states: dict[int, str] = {}
+
+        def answer(path: str, body: bytes) -> Directive | Standing:
+            if path == protocol.RECORD_PATH:
+                record = protocol.decode(Record, body)
+                with lock:
+                    return coordinator.exchange(record, time.monotonic())
+            directive = self.sync(report := protocol.decode(Report, body))
+            if states.get(report.worker) != report.state or directive.outcome:
+                states[report.worker] = report.state
+                wake()
+            return directive
 
         class Control(Handler):
             def do_POST(self) -> None:
                 offered = self.headers.get("Authorization", "").encode(errors="replace")
                 if not hmac.compare_digest(offered, f"Bearer {token}".encode()):
                     self.answer(HTTPStatus.FORBIDDEN, b"wrong token")
-                elif self.path == protocol.PROGRESS_PATH:
-                    with lock:
-                        progress = coordinator.progress()
-                    self.answer(HTTPStatus.OK, protocol.encode(progress).encode())
-                elif self.path == protocol.SYNC_PATH:
-                    self._sync()
-                else:
-                    self.answer(HTTPStatus.NOT_FOUND)
-
-            def _sync(self) -> None:
+                    return
                 try:
-                    directive = sync(protocol.decode(Report, self.body()))
+                    self.answer(HTTPStatus.OK, protocol.encode(answer(self.path, self.body())).encode())
                 except ValueError as error:
                     self.answer(HTTPStatus.BAD_REQUEST, str(error).encode())
-                    return
-                self.answer(HTTPStatus.OK, protocol.encode(directive).encode())
-                if directive.members or directive.outcome:
-                    wake()
 
         self._server = Server(host, config.control_port, Control)
 
@@ -58,12 +55,13 @@ class Leader:
 
 class Follower:
     def __init__(self, config: Config, *, token: str) -> None:
-        self.peer, self._port, self._token = config.coordinator, config.control_port, token
+        self._host, self._port, self._token = config.coordinator, config.control_port, token
+        self._leader = 0
 
     def sync(self, report: Report) -> Directive:
         """Raises OSError when worker 0 gives no answer."""
         # Before worker 0 is up, a Service may drop packets rather than refuse them.
-        connection = http.client.HTTPConnection(self.peer, self._port, timeout=1 if report.state == "waiting" else 5)
+        connection = http.client.HTTPConnection(self._host, self._port, timeout=1.5)
         try:
             with contextlib.closing(connection):
                 connection.connect()
@@ -77,8 +75,9 @@ class Follower:
             directive = protocol.decode(Directive, body)
         except (http.client.HTTPException, ValueError) as error:
             raise OSError(error) from error
-        if directive.members:
-            self.peer = directive.members[0].address
+        if directive.leader < self._leader:
+            raise OSError("the answer came from a worker 0 that has been replaced")
+        self._leader = directive.leader
         return directive
 
     def close(self) -> None:

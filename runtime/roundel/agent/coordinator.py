@@ -1,14 +1,28 @@
 """Worker 0's view of the whole job: when to start, when to stop, and what came first. It does no I/O."""
 
-import dataclasses
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from roundel.agent.protocol import DISRUPTIONS, WORKER_LOST, Directive, Failure, Member, Outcome, Progress, Report
+from roundel.agent import protocol
+from roundel.agent.protocol import (
+    DISRUPTIONS,
+    RESIZED,
+    WORKER_LOST,
+    Config,
+    Directive,
+    Failure,
+    Member,
+    Outcome,
+    Progress,
+    Record,
+    Report,
+    Standing,
+)
 
 LOST_SECONDS = 60.0
-_FRESH_SECONDS = 15.0  # At the start, a worker that has been silent for longer may be a pod that is already gone.
 _LINGER_SECONDS = 5.0
+_REPLACEMENT_SECONDS = 15.0  # The operator looks in every 10.
 
 
 @dataclass(frozen=True)
@@ -21,67 +35,193 @@ def first_cause(failures: Iterable[Dated]) -> Dated | None:
     """To the survivors a lost pod looks like an ordinary error, so a disruption outranks whatever came before it."""
     return min(
         failures,
-        key=lambda each: (each.failure.reason not in DISRUPTIONS, each.failure.secondary, each.moment),
+        key=lambda each: (each.failure.reason not in DISRUPTIONS, each.failure.doubt, each.moment),
         default=None,
     )
 
 
+@dataclass
+class _Generation:
+    since: float
+    members: list[Member] | None  # None if an earlier worker 0 started it.
+    ended: set[int] = field(default_factory=set)
+    failures: dict[int, Dated] = field(default_factory=dict)
+    progress: dict[int, Progress] = field(default_factory=dict)
+    first_rate_at: float | None = None
+
+    def lose(self, worker: int, how: str, now: float) -> None:
+        if worker not in self.ended:
+            self.failures[worker] = Dated(Failure(WORKER_LOST, f"worker {worker} {how}", worker), now)
+            self.ended.add(worker)
+
+
 class Coordinator:
-    def __init__(self, *, workers: int, gang: int) -> None:
-        self._workers, self._gang = workers, gang
+    def __init__(self, config: Config) -> None:
+        self._roster, self._ledger = config.record.roster, config.record.ledger
+        self._attempt, self._has_operator = config.attempt, config.has_operator
         self._reports: dict[int, Report] = {}
         self._heard: dict[int, float] = {}
-        self._members: list[Member] | None = None
-        self._failures: dict[int, Dated] = {}
-        self._ended: set[int] = set()
+        self._superseded: set[str] = set()
+        self._generation: _Generation | None = None
+        self._judged_at = 0.0
+        self._last_failure: Failure | None = None
+        self._last_progress = Progress()
         self._outcome: Outcome | None = None
-        self._decided_at = 0.0
         self._told: set[int] = set()
 
     def hear(self, report: Report, now: float) -> Directive:
-        worker = report.worker
-        if report.gang != self._gang or not 0 <= worker < self._workers:
-            raise ValueError(f"worker {worker} of gang {report.gang} does not belong here")
-        if self._members and report.incarnation != self._reports[worker].incarnation:
-            self._lose(worker, "was replaced", now)
-        elif worker not in self._ended:
-            self._note(report, now)
-        if self._members is None:
-            return Directive("wait")
-        if worker == 0:  # Its own agent is always here, and so serves as the clock.
-            for silent in [each for each, heard in self._heard.items() if now - heard > LOST_SECONDS]:
-                self._lose(silent, f"has not answered for {LOST_SECONDS:.0f} s", now)
-        if self._outcome is None and len(self._ended) == self._workers:
-            cause = first_cause(self._failures.values())
-            self._outcome, self._decided_at = Outcome(cause.failure if cause else None, self.progress()), now
-        if self._outcome:
-            self._told.add(worker)
-            others_know = len(self._told) == self._workers or now - self._decided_at > _LINGER_SECONDS
-            return Directive("exit", outcome=self._outcome) if worker or others_know else Directive("wait")
-        if self._failures:
-            return Directive("stop")
-        return Directive("run", members=self._members if report.state == "waiting" else None)
+        if report.record.roster.gang > self._roster.gang or report.worker < 0:
+            raise ValueError(f"this is not the worker 0 of worker {report.worker}'s gang")
+        if not self._admit(report, now):
+            return self._say("leave")
+        if self._generation is None and self._outcome is None:
+            self._take_over(report, now)
+        if self._generation and report.worker < self._ledger.workers:
+            self._follow(self._generation, report, now)
+        if report.worker == 0:  # Its own agent is always here, and so serves as the clock.
+            self._advance(now)
+        return self._direct(report, now)
 
-    def progress(self) -> Progress:
-        """Worker 0's figures, with the samples of all."""
-        if 0 not in self._reports:
-            return Progress()
-        rates = [rate for each in self._reports.values() if (rate := each.progress.samples_per_second) is not None]
-        return dataclasses.replace(self._reports[0].progress, samples_per_second=sum(rates) if rates else None)
+    def exchange(self, record: Record, now: float) -> Standing:
+        self._learn(record)
+        workers = range(self._roster.workers)
+        absent = [worker for worker in workers if not self._is_present(worker, now)]
+        preparing = [each for each in workers if each in self._reports and self._reports[each].state == "preparing"]
+        cause = first_cause(self._generation.failures.values()) if self._generation else None
+        running = self._outcome is not None or (self._generation is not None and cause is None)
+        stopping_for = cause.failure if cause else None
+        return Standing(
+            self._ledger, running, self._progress(now), self._last_failure, absent[:8], preparing[:8], stopping_for
+        )
 
-    def _note(self, report: Report, now: float) -> None:
+    def _learn(self, record: Record) -> None:
+        if record.roster.gang == self._roster.gang and record.roster.epoch > self._roster.epoch:
+            self._roster = record.roster
+        if self._generation is None and self._outcome is None:
+            self._ledger = protocol.newer(self._ledger, record.ledger)
+            if self._ledger.succeeded:
+                self._outcome = Outcome(None, ledger=self._ledger, final=True)
+
+    def _admit(self, report: Report, now: float) -> bool:
+        """One pod counts for each worker. One that was replaced may come back, and is sent away."""
+        known = self._reports.get(report.worker)
+        outdated = report.pod in self._superseded or (known is not None and report.attempt < known.attempt)
+        if outdated or report.record.roster.gang < self._roster.gang:
+            return False
+        self._learn(report.record)
+        if known and known.pod != report.pod:
+            self._superseded.add(known.pod)
+            if self._generation and report.worker < self._ledger.workers:
+                self._generation.lose(report.worker, "was replaced", now)
         self._reports[report.worker], self._heard[report.worker] = report, now
-        if report.failure:
-            self._failures[report.worker] = Dated(report.failure, now - report.failure_age)
-        if report.state == "ended":
-            self._ended.add(report.worker)
-        complete = self._members is None and len(self._reports) == self._workers
-        if complete and now - min(self._heard.values()) < _FRESH_SECONDS:
-            self._members = [self._reports[worker].member for worker in range(self._workers)]
+        return True
 
-    def _lose(self, worker: int, how: str, now: float) -> None:
-        if worker not in self._ended:
-            message = f"worker {worker} at {self._reports[worker].member.address} {how}"
-            self._failures[worker] = Dated(Failure(WORKER_LOST, message, worker), now)
-            self._ended.add(worker)
-            self._told.add(worker)
+    def _take_over(self, report: Report, now: float) -> None:
+        """An earlier worker 0 may have left a generation behind. It goes on if that worker's ranks were done."""
+        if report.generation == self._ledger.generation > self._ledger.judged:
+            self._generation = _Generation(now, None)
+            if not self._ledger.leader_completed:
+                self._generation.lose(0, "was replaced", now)
+            self._generation.ended.add(0)
+
+    def _follow(self, generation: _Generation, report: Report, now: float) -> None:
+        worker = report.worker
+        if worker in generation.ended:
+            return
+        if report.generation != self._ledger.generation:
+            if generation.members is None or report.state == "leaving":
+                generation.lose(worker, "left before it had started", now)
+            elif generation.failures:  # Too late to begin.
+                generation.ended.add(worker)
+            return
+        generation.progress[worker] = report.progress
+        if generation.first_rate_at is None and report.progress.samples_per_second:
+            generation.first_rate_at = now
+        if report.failure:
+            generation.failures[worker] = Dated(report.failure, now - report.failure_age)
+        if report.state == "ended" and not (report.completed or generation.failures):
+            generation.lose(worker, "was told to stop by an earlier worker 0", now)
+        if report.state == "ended":
+            generation.ended.add(worker)
+        if worker == 0 and report.completed:
+            self._note(leader_completed=True)
+        if (saved := report.progress.saved_step) is not None and saved > self._ledger.saved_step:
+            self._note(saved_step=saved, charged=0, pod_failures_forgiven=self._roster.pod_failures)
+
+    def _advance(self, now: float) -> None:
+        generation, size, wanted = self._generation, self._ledger.workers, self._roster.workers
+        if generation is None:
+            if self._outcome is None and self._are_waiting(range(wanted), now) and not self._awaits_replacement(now):
+                self._generation = _Generation(now, [self._reports[worker].member for worker in range(wanted)])
+                number = max(self._ledger.generation + 1, self._roster.next_generation)
+                self._note(generation=number, workers=wanted, leader_completed=False, suspect="")
+            return
+        for worker in range(size):
+            if now - self._heard.get(worker, generation.since) > LOST_SECONDS:
+                generation.lose(worker, f"has not answered for {LOST_SECONDS:.0f} s", now)
+        if len(generation.ended) == size:
+            self._judge(generation, now)
+        elif wanted < size or (wanted > size and self._are_waiting(range(size, wanted), now)):
+            # Until the new workers are all there, the old ones train on.
+            generation.failures.setdefault(-1, Dated(Failure(RESIZED, f"from {size} to {wanted} workers", 0), now))
+
+    def _judge(self, generation: _Generation, now: float) -> None:
+        """Every agent has answered since the failure, or is known to be lost. Only then can one be charged."""
+        cause = first_cause(generation.failures.values())
+        self._last_failure = failure = cause.failure if cause else None
+        progress, self._generation, self._judged_at = self._progress(now), None, now
+        self._last_progress = replace(progress, steps_per_second=None, samples_per_second=None)
+        self._note(judged=self._ledger.generation, succeeded=failure is None)
+        if failure and failure.reason in DISRUPTIONS:
+            return
+        if failure is None or not Record(self._roster, self._ledger).allows_restart(failure):
+            self._outcome = Outcome(failure, progress, self._ledger, final=True)
+            return
+        pod = self._reports[failure.worker].pod
+        self._note(charged=self._ledger.charged + 1, blamed=pod, suspect=pod if pod == self._ledger.blamed else "")
+
+    def _direct(self, report: Report, now: float) -> Directive:
+        if self._outcome:
+            self._told.add(report.worker)
+            untold = (each for each in self._reports if each not in self._told and self._is_present(each, now))
+            if report.worker or now - self._judged_at > _LINGER_SECONDS or next(untold, None) is None:
+                return self._say("exit", outcome=self._outcome)
+        generation = self._generation
+        if generation is None or report.worker >= self._ledger.workers or report.worker in generation.ended:
+            return self._say("wait")
+        if generation.failures:
+            return self._say("stop")
+        return self._say("run", members=generation.members if report.state == "waiting" else None)
+
+    def _say(self, action: Any, **more: Any) -> Directive:
+        return Directive(action, self._attempt, self._ledger, **more)
+
+    def _note(self, **changes: Any) -> None:
+        if (ledger := replace(self._ledger, **changes)) != self._ledger:
+            self._ledger = replace(ledger, revision=ledger.revision + 1)
+
+    @property
+    def _fresh_seconds(self) -> float:
+        return 3 + 4 * protocol.sync_seconds(max(self._roster.workers, self._ledger.workers))
+
+    def _is_present(self, worker: int, now: float) -> bool:
+        report = self._reports.get(worker)
+        return report is not None and report.state != "leaving" and now - self._heard[worker] < self._fresh_seconds
+
+    def _are_waiting(self, workers: range, now: float) -> bool:
+        return all(self._is_present(worker, now) and self._reports[worker].state == "waiting" for worker in workers)
+
+    def _awaits_replacement(self, now: float) -> bool:
+        still_here = any(report.pod == self._ledger.suspect for report in self._reports.values())
+        return self._has_operator and still_here and now - self._judged_at < _REPLACEMENT_SECONDS
+
+    def _progress(self, now: float) -> Progress:
+        """Worker 0's figures, with the samples of all."""
+        generation = self._generation
+        if generation is None or not (figures := generation.progress):
+            return self._last_progress
+        rates = [each.samples_per_second for each in figures.values() if each.samples_per_second is not None]
+        # At first only some have reported. If that lasts, the script counts its samples on those alone.
+        is_partial = len(generation.ended) < self._ledger.workers > len(rates)
+        too_early = is_partial and now - (generation.first_rate_at or now) < self._fresh_seconds
+        return replace(figures[min(figures)], samples_per_second=sum(rates) if rates and not too_early else None)

@@ -5,9 +5,11 @@ from http import HTTPStatus
 from roundel.agent.server import Handler, Server
 
 
-def serve_rendezvous(host: str) -> Server:
-    """Horovod's client has no way to send a token. The job's NetworkPolicy keeps other pods from this port."""
-    values: dict[str, bytes] = {}
+def serve_rendezvous(host: str, values: dict[str, bytes]) -> Server:
+    """Keys name no generation, so `values` must be cleared between two.
+
+    Horovod's client has no way to send a token. The job's NetworkPolicy keeps other pods from this port.
+    """
 
     class Rendezvous(Handler):
         protocol_version = "HTTP/1.1"

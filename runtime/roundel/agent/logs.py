@@ -36,12 +36,13 @@ def _write(fd: int, lines: Iterable[bytes]) -> None:
 
 
 class Relay(threading.Thread):
-    def __init__(self, source: IO[bytes], fd: int, rank: int) -> None:
+    def __init__(self, source: IO[bytes], fd: int, label: str) -> None:
         super().__init__(daemon=True)
-        self._source, self._fd, self._prefix = source, fd, f"[rank {rank}] ".encode()
+        self._source, self._fd, self._prefix = source, fd, f"[{label}] ".encode()
         self._writer_exited = False
         self._unfinished = b""
         self.tail = b""
+        self.written_at = 0.0
         self.traceback_at: float | None = None
 
     def run(self) -> None:
@@ -71,7 +72,8 @@ class Relay(threading.Thread):
             self._unfinished = b""
         if lines:
             text = b"\n".join(lines) + b"\n"
+            self.written_at = time.monotonic()
             if _TRACEBACK in text:
-                self.traceback_at = time.monotonic()
+                self.traceback_at = self.written_at
             self.tail = (self.tail + text)[-_TAIL_BYTES:]
             _write(self._fd, [self._prefix + line + b"\n" for line in lines])

@@ -1,14 +1,14 @@
 """The ranks' figures as Prometheus metrics, read from their shared blocks at each scrape."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler
 
 from prometheus_client import CollectorRegistry, Metric, MetricsHandler
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from roundel.agent.processes import Rank
+from roundel.agent.generation import Generation
 from roundel.telemetry.block import STEP_SECONDS_BOUNDS
 
 _LABELS = ("distributedjob", "rank")
@@ -16,8 +16,8 @@ _BOUNDS = [*(str(float(bound)) for bound in STEP_SECONDS_BOUNDS), "+Inf"]
 
 
 class _RankCollector(Collector):
-    def __init__(self, job: str, ranks: Sequence[Rank]) -> None:
-        self._job, self._ranks = job, ranks
+    def __init__(self, job: str, current: Callable[[], Generation | None]) -> None:
+        self._job, self._current = job, current
 
     def collect(self) -> Iterator[Metric]:
         running = GaugeMetricFamily("roundel_rank_running", "Whether the rank's process is running.", labels=_LABELS)
@@ -26,10 +26,11 @@ class _RankCollector(Collector):
         seconds = HistogramMetricFamily("roundel_step_seconds", "Time from one step's end to the next.", labels=_LABELS)
         loss = GaugeMetricFamily("roundel_loss", "The loss last reported.", labels=_LABELS)
         saved = GaugeMetricFamily("roundel_checkpoint_step", "The step of the last checkpoint saved.", labels=_LABELS)
-        for rank in list(self._ranks):
-            reading, labels = rank.block.read(), (self._job, str(rank.rank))
+        generation = self._current()
+        for rank, is_running, reading in generation.ranks() if generation else ():
+            labels = (self._job, str(rank))
             for family, value in (
-                (running, float(not rank.ended)),
+                (running, float(is_running)),
                 (steps, reading.steps or None),
                 (samples, reading.samples),
                 (loss, reading.loss),
@@ -43,8 +44,7 @@ class _RankCollector(Collector):
         yield from (running, steps, samples, seconds, loss, saved)
 
 
-def handler(job: str, ranks: Sequence[Rank]) -> type[BaseHTTPRequestHandler]:
-    """`ranks` may be filled later."""
+def handler(job: str, current: Callable[[], Generation | None]) -> type[BaseHTTPRequestHandler]:
     registry = CollectorRegistry()
-    registry.register(_RankCollector(job, ranks))
+    registry.register(_RankCollector(job, current))
     return MetricsHandler.factory(registry)

@@ -23,10 +23,10 @@ def main() -> None:
     address = os.environ.pop(protocol.ADDRESS_VARIABLE)
     # With no limit, the kubelet gives the node's allocatable processors.
     cpus = min(int(os.environ.pop(protocol.CPUS_VARIABLE)) / 1000, len(os.sched_getaffinity(0)))
-    token = os.environ.pop(protocol.TOKEN_VARIABLE)
+    token, pod = os.environ.pop(protocol.TOKEN_VARIABLE), os.environ.pop(protocol.POD_VARIABLE)
     everywhere = "::" if ":" in address else "0.0.0.0"  # `kubectl port-forward` comes in through loopback.
     listen = address if ipaddress.ip_address(address).is_loopback else everywhere
-    host = worker.Host(address=address, listen=listen, cpus=cpus, token=token)
+    host = worker.Host(address=address, listen=listen, cpus=cpus, token=token, pod=pod)
     outcome = worker.run(config, host, sys.argv[1:])
     if outcome.failure:
         say(outcome.failure.headline)

@@ -1,61 +1,40 @@
-"""One worker's ranks, as processes."""
+"""One process that the agent runs: a rank, a launcher or `setup`."""
 
 import contextlib
-import functools
 import os
 import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+from roundel.agent import linux
 from roundel.agent.coordinator import Dated
 from roundel.agent.logs import Relay
 from roundel.agent.protocol import Failure, as_text
-from roundel.telemetry.block import Block
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 # An older traceback is taken for one that the script handled: before its own exit, or before it was stopped.
-_TEARDOWN_SECONDS, _JUST_RAISED_SECONDS = 30.0, 3.0
+_TEARDOWN_SECONDS, _JUST_RAISED_SECONDS = 10.0, 3.0
 
 
-def adopt_orphans() -> None:
-    """Makes an agent outside a pod behave as PID 1 does in one, and stop when whoever started it dies."""
-    prctl = _prctl()
-    prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-
-
-def _prctl() -> Callable[[int, int], object]:
-    import ctypes  # Some images lack it, and in a pod it is never needed.
-
-    return ctypes.CDLL(None).prctl
-
-
-def reap_orphans(own: Collection[int]) -> None:
-    """PID 1 inherits every process whose parent has exited."""
-    with contextlib.suppress(ChildProcessError):
-        while (found := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and found.si_pid not in own:
-            os.waitpid(found.si_pid, 0)
-
-
-class Rank:
+class Process:
     """A process group: signals also reach what the command has started, as under `bash -c`."""
 
     def __init__(
         self,
         command: Sequence[str],
         environment: Mapping[str, str],
-        block: Block,
         *,
+        label: str,
         worker: int,
+        rank: int | None = None,
         on_exit: Callable[[], None],
     ) -> None:
-        self.rank = int(environment["RANK"])
-        self.block = block
         self.ended = False
+        self.completed = False  # It exited 0, and not because it was told to.
         self.failure: Dated | None = None
-        self._worker = worker
+        self._label, self._worker, self._rank = label, worker, rank
+        self._oom_kills = linux.oom_kills()
         self._signalled_at: float | None = None
         self._killed = False
         self._process = subprocess.Popen(
@@ -65,7 +44,7 @@ class Rank:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,
-            preexec_fn=None if os.getpid() == 1 else functools.partial(_prctl(), _PR_SET_PDEATHSIG, signal.SIGKILL),
+            preexec_fn=None if os.getpid() == 1 else linux.death_signal(signal.SIGKILL),
         )
         self.pid = self._process.pid
         threading.Thread(target=self._watch, args=(on_exit,), daemon=True).start()
@@ -83,7 +62,7 @@ class Rank:
 
     def _watch(self, on_exit: Callable[[], None]) -> None:
         assert self._process.stdout and self._process.stderr
-        output, errors = Relay(self._process.stdout, 1, self.rank), Relay(self._process.stderr, 2, self.rank)
+        output, errors = Relay(self._process.stdout, 1, self._label), Relay(self._process.stderr, 2, self._label)
         output.start()
         errors.start()
         code = self._process.wait()
@@ -95,6 +74,7 @@ class Rank:
         self.send(signal.SIGKILL)
         if code:
             self.failure = self._judge(code, exited_at, output, errors)
+        self.completed = code == 0 and (self._signalled_at is None or self._signalled_at > exited_at)
         self.ended = True
         on_exit()
 
@@ -111,19 +91,24 @@ class Rank:
         if raised_at and stopped_at and cut_short and stopped_at - raised_at < _JUST_RAISED_SECONDS:
             moment = raised_at
         elif raised_at and code > 0 and exited_at - raised_at < _TEARDOWN_SECONDS:
-            moment = min(raised_at, exited_at)
+            moment = raised_at = min(raised_at, exited_at)
         if stopped_at is not None and moment >= stopped_at:
             return None
-        text = (errors.tail if errors.tail.strip() else output.tail).decode(errors="replace")
+        relays = [errors] if moment == raised_at else sorted([output, errors], key=lambda relay: relay.written_at)
+        text = b"".join(relay.tail for relay in relays).decode(errors="replace")
         killed = code < 0 and not cut_short
-        if killed:
+        reason = "Killed" if killed else "Error"
+        # Under a shell, the kill shows only in the exit code.
+        if code in (-signal.SIGKILL, 128 + signal.SIGKILL) and not cut_short and linux.oom_kills() > self._oom_kills:
+            reason, text = "OOMKilled", f"{text}killed for passing the container's memory limit"
+        elif killed:
             text += f"killed by signal {-code} ({signal.strsignal(-code)})"
         failure = Failure(
-            reason="Killed" if killed else "Error",
+            reason=reason,
             message=as_text(text),
             worker=self._worker,
-            rank=self.rank,
+            rank=self._rank,
             exit_code=None if cut_short else 128 - code if killed else code,
-            secondary=self.block.read().peer_lost,
+            doubt=int(cut_short),
         )
         return Dated(failure, moment)

@@ -5,44 +5,99 @@ import json
 import re
 import types
 import typing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 CONTROL_PORT = 29400
 METRICS_PORT = 29401
 SYNC_PATH = "/sync"  # A worker's Report, answered with a Directive.
-PROGRESS_PATH = "/progress"  # Answered with the job's Progress.
+RECORD_PATH = "/record"  # The operator's Record, answered with a Standing.
 
 # The agent's own variables, which the ranks do not inherit.
 CONFIG_VARIABLE = "ROUNDEL_AGENT_CONFIG"
 TOKEN_VARIABLE = "ROUNDEL_AGENT_TOKEN"
 ADDRESS_VARIABLE = "ROUNDEL_AGENT_ADDRESS"
+POD_VARIABLE = "ROUNDEL_AGENT_POD"
 CPUS_VARIABLE = "ROUNDEL_AGENT_MILLICPUS"
 
 AGENT_DIR = "/.roundel"  # Without the dot, a script run from / could import it as an empty package.
 AGENT_COMMAND = (f"{AGENT_DIR}/sh", f"{AGENT_DIR}/start.sh")
 
-# The reasons for a failure that are no fault of the job's.
-STOPPED, WORKER_LOST = "Stopped", "WorkerLost"
-DISRUPTIONS = (STOPPED, WORKER_LOST)
+# The reasons for a failure that are no fault of the job's, and those that trying again would not cure.
+STOPPED, WORKER_LOST, RESIZED = DISRUPTIONS = "Stopped", "WorkerLost", "Resized"
+CANNOT_START, CHECKPOINT_UNUSABLE, LAUNCHER_REFUSED = INCURABLE = "CannotStart", "CheckpointUnusable", "LauncherRefused"
 
-_TRAILER = "roundel-outcome: "
-_MESSAGE_BYTES = 3000  # The kubelet keeps the last 4096 bytes of a termination message, and fewer in a crowded pod.
+_HEADER = "roundel-outcome: "
+_MESSAGE_BYTES = 2800  # A termination message has 4096 bytes at most.
 _ESCAPES_AND_CONTROLS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
+class Roster:
+    """What the operator decides. Of two, the one with the higher epoch holds."""
+
+    epoch: int = 0
+    gang: int = 0  # The epoch in which all pods were last replaced together.
+    workers: int = 0
+    next_generation: int = 0  # At least; the agents that knew better may all be gone.
+    pod_failures: int = 0  # Charged by the operator, because they took the agent too.
+    max_restarts: int = 0
+    fail_on_exit_codes: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """What worker 0 decides. Every agent and the job's status keep a copy."""
+
+    revision: int = 0
+    generation: int = -1  # The last one started.
+    workers: int = 0  # In that generation.
+    leader_completed: bool = False  # Worker 0's ranks have all exited 0 in it.
+    judged: int = -1  # The last generation that has ended and been accounted for.
+    succeeded: bool = False  # Then no later worker 0 may start another.
+    charged: int = 0
+    pod_failures_forgiven: int = 0
+    saved_step: int = -1
+    blamed: str = ""  # The pod that failed first in the last generation judged.
+    suspect: str = ""  # A pod that did so twice running. Worker 0 waits a little for the operator to replace it.
+
+
+@dataclass(frozen=True)
+class Record:
+    roster: Roster
+    ledger: Ledger = Ledger()
+
+    @property
+    def charged(self) -> int:
+        """Restarts after the job's own failures, since its last new checkpoint."""
+        return self.ledger.charged + self.roster.pod_failures - self.ledger.pod_failures_forgiven
+
+    def allows_restart(self, failure: "Failure") -> bool:
+        """After a failure of the job's own."""
+        fatal = failure.reason in INCURABLE or failure.exit_code in self.roster.fail_on_exit_codes
+        return not fatal and self.charged < self.roster.max_restarts
+
+
+def newer(first: Ledger, second: Ledger) -> Ledger:
+    return max(first, second, key=lambda ledger: (ledger.generation, ledger.revision))
+
+
+@dataclass(frozen=True)
 class Config:
     job: str
     run_id: str
-    gang: int
+    record: Record  # As it stood when this pod was made.
     worker: int
-    workers: int
     processes: int
-    coordinator: str  # An address that leads to worker 0.
+    coordinator: str  # An address that leads to the current worker 0.
     outcome_path: str
+    attempt: int = 0  # The roster's epoch when this pod was decided on. A worker's highest attempt is the real one.
+    has_operator: bool = False
+    setup: str | None = None
+    per_worker: bool = False
+    gpus_to_share_out: int = 0  # If any, each rank sees one.
     grace_seconds: float = 30
     checkpoint_dir: str | None = None
     writes_checkpoints: bool = False
@@ -53,7 +108,9 @@ class Config:
 @dataclass(frozen=True)
 class Member:
     address: str
-    ports: list[int]  # Free ones: one per rank for TensorFlow, then torch's store's. Last, Horovod's rendezvous.
+    rank_ports: list[int]  # Free ones, for TensorFlow.
+    store_port: int = 0  # Worker 0's: a free one, for torch's store.
+    horovod_port: int = 0
 
 
 @dataclass(frozen=True)
@@ -72,23 +129,28 @@ class Failure:
     worker: int
     rank: int | None = None
     exit_code: int | None = None
-    secondary: bool = False  # The rank knew that it failed because another had.
+    # How unlikely it is to be the first cause. 1: it printed a traceback, but did not exit until it was stopped.
+    # 2: it knew that it failed because another rank had.
+    doubt: int = 0
 
     @property
     def headline(self) -> str:
-        if self.rank is None or self.reason not in ("Error", "Killed"):
+        if (self.exit_code is None and self.rank is None) or self.reason in (*DISRUPTIONS, *INCURABLE):
             return self.message
-        last_line = self.message.rpartition("\n")[2][:300]
+        who = f"worker {self.worker}" if self.rank is None else f"rank {self.rank}"
         code = f", with exit code {self.exit_code}" if self.exit_code else ""
-        return f"rank {self.rank} failed first{code}: {last_line}".removesuffix(": ")
+        last_line = self.message.rpartition("\n")[2][:300]
+        return f"{who} failed first{code}: {last_line}".removesuffix(": ")
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """How the job ended. Every agent leaves the same one as its termination message."""
+    """Why an agent exited. It is left as the termination message."""
 
     failure: Failure | None
     progress: Progress = Progress()
+    ledger: Ledger = Ledger()
+    final: bool = False  # The whole job's, and the same from every agent. Otherwise it is this pod's alone.
 
     @property
     def exit_code(self) -> int:
@@ -97,11 +159,14 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Report:
-    gang: int
     worker: int
-    incarnation: str  # Tells a replaced pod from its successor.
+    attempt: int
+    pod: str  # Its UID.
+    record: Record
     member: Member
-    state: Literal["waiting", "running", "ended"]
+    state: Literal["preparing", "waiting", "running", "ended", "leaving"]
+    generation: int = -1  # The one that is running, or has ended.
+    completed: bool = False  # Its ranks have all exited 0, by themselves.
     progress: Progress = Progress()
     failure: Failure | None = None
     failure_age: float = 0  # Seconds; nodes' clocks need not agree.
@@ -109,9 +174,29 @@ class Report:
 
 @dataclass(frozen=True)
 class Directive:
-    action: Literal["wait", "run", "stop", "exit"]
+    action: Literal["wait", "run", "stop", "exit", "leave"]
+    leader: int = 0  # Worker 0's attempt.
+    ledger: Ledger = Ledger()
     members: list[Member] | None = None  # With "run", for a worker that has not started yet.
     outcome: Outcome | None = None  # With "exit".
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How the job stands, as worker 0 sees it."""
+
+    ledger: Ledger
+    running: bool
+    progress: Progress = Progress()
+    failure: Failure | None = None  # What ended generation `ledger.judged`.
+    absent: list[int] = field(default_factory=list)  # The first few workers that it does not hear from.
+    preparing: list[int] = field(default_factory=list)  # The first few that are running `setup`.
+    stopping_for: Failure | None = None
+
+
+def sync_seconds(workers: int) -> float:
+    """The larger the job, the less often each worker may take worker 0's time."""
+    return max(0.05, workers / 500)
 
 
 def endpoint(address: str, port: int) -> str:
@@ -137,8 +222,8 @@ def _build(kind: Any, value: Any) -> Any:
     if origin is list and isinstance(value, list):
         return [_build(options[0], item) for item in value]
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        fields = [field for field in dataclasses.fields(kind) if field.name in value]
-        return kind(**{field.name: _build(field.type, value[field.name]) for field in fields})
+        fields = [each for each in dataclasses.fields(kind) if each.name in value]
+        return kind(**{each.name: _build(each.type, value[each.name]) for each in fields})
     if kind is float:
         if type(value) in (int, float) and abs(value) < 1e300:  # NaN and infinity would not go into a status.
             return value
@@ -157,20 +242,24 @@ def as_text(output: str) -> str:
 
 
 def write_outcome(outcome: Outcome) -> str:
-    """The error output, for people; then one line for the operator, where truncation will not reach it."""
+    """One line for the operator, then the error output. In a pod of many containers the kubelet cuts off the end."""
     if outcome.failure is None:
-        return f"{_TRAILER}{encode(outcome)}\n"
-    bare = dataclasses.replace(outcome, failure=dataclasses.replace(outcome.failure, message=""))
-    return f"{as_text(outcome.failure.message)}\n{_TRAILER}{encode(bare)}\n"
+        return f"{_HEADER}{encode(outcome)}\n"
+    output = as_text(outcome.failure.message)
+    ending = output.rpartition("\n")[2].encode()[-200:].decode(errors="ignore")
+    brief = dataclasses.replace(outcome, failure=dataclasses.replace(outcome.failure, message=ending))
+    return f"{_HEADER}{encode(brief)}\n{output}\n"
 
 
 def read_outcome(text: str) -> Outcome | None:
     """None if the agent left no outcome: it was killed, or never started."""
-    message, _, trailer = text.rpartition(_TRAILER)
+    header, _, output = text.partition("\n")
     try:
-        outcome = decode(Outcome, trailer)
+        outcome = decode(Outcome, header.partition(_HEADER)[2])
     except ValueError:
         return None
     if outcome.failure is None:
         return outcome
-    return dataclasses.replace(outcome, failure=dataclasses.replace(outcome.failure, message=as_text(message)))
+    if not output.rstrip().endswith(outcome.failure.message):
+        output += f"\n...\n{outcome.failure.message}"
+    return dataclasses.replace(outcome, failure=dataclasses.replace(outcome.failure, message=as_text(output)))

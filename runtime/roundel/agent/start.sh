@@ -18,4 +18,5 @@ done
 found=$({ python3 --version || python --version; } 2>/dev/null) || found=none
 echo "Roundel's agent needs Python 3.10 or newer, with its standard library, in the trainer's image" \
   "(found on PATH: $found). Install python3 in the image." >&2
+# The operator takes this code, with no outcome beside it, as a fault that no restart will cure.
 exit 127

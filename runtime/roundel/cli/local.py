@@ -9,12 +9,13 @@ import signal
 import sys
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from roundel.agent import processes, protocol, worker
+from roundel.agent import linux, protocol, worker
 from roundel.agent.logs import say
-from roundel.agent.protocol import Config, Failure, Outcome
+from roundel.agent.protocol import Config, Failure, Outcome, Record, Roster
 from roundel.agent.server import reserve_port
 from roundel.cli.local_job import LocalJob
 
@@ -28,7 +29,7 @@ def run(job: LocalJob) -> int:
     # `python` means the interpreter that Roundel is installed in, as it does in the image.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     os.environ.update({**job.environment, **_ON_LOOPBACK, "PATH": path})
-    host = worker.Host(_LOOPBACK, _LOOPBACK, len(os.sched_getaffinity(0)) / job.workers, secrets.token_hex(16))
+    roster = Roster(workers=job.workers, max_restarts=job.max_restarts, fail_on_exit_codes=job.fail_on_exit_codes)
     with contextlib.ExitStack() as stack:
         if folder and not folder.exists():
             stack.callback(_remove_if_empty, [each for each in (folder, *folder.parents) if not each.exists()])
@@ -37,21 +38,22 @@ def run(job: LocalJob) -> int:
         control, *metrics = (
             stack.enter_context(reserve_port(_LOOPBACK)).getsockname()[1] for _ in range(job.workers + 1)
         )
+        cpus = len(os.sched_getaffinity(0)) / job.workers
+        host = worker.Host(_LOOPBACK, _LOOPBACK, cpus, pod="", token=secrets.token_hex(16), scratch=str(scratch))
         configs = [
             Config(
                 job=job.name,
                 run_id=scratch.name,
-                gang=0,
+                record=Record(roster),
                 worker=index,
-                workers=job.workers,
                 processes=job.processes,
                 coordinator=_LOOPBACK,
                 outcome_path=str(scratch / f"outcome-{index}"),
-                grace_seconds=job.grace_seconds,
                 checkpoint_dir=str(folder) if folder else None,
                 writes_checkpoints=index == 0,
                 control_port=control,
                 metrics_port=port,
+                **job.agent_options,
             )
             for index, port in enumerate(metrics)
         ]
@@ -65,8 +67,8 @@ def run(job: LocalJob) -> int:
 
 def _agent(config: Config, host: worker.Host, command: Sequence[str]) -> None:
     os.setpgid(0, 0)  # Ctrl-C reaches it once, through its parent.
-    processes.adopt_orphans()
-    sys.exit(worker.run(config, host, command).exit_code)
+    linux.death_signal(signal.SIGTERM)()
+    sys.exit(worker.run(config, replace(host, pod=f"worker-{config.worker}"), command).exit_code)
 
 
 def _run_agents(configs: Sequence[Config], host: worker.Host, command: Sequence[str]) -> Outcome:

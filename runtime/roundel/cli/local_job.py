@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from roundel.agent.logs import say
 
@@ -22,11 +23,13 @@ class LocalJob:
     checkpoint_dir: Path | None
     workers: int = 1
     processes: int = 1
-    grace_seconds: float = 30
+    max_restarts: int = 0
+    fail_on_exit_codes: list[int] = field(default_factory=list)
+    agent_options: Mapping[str, Any] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
-def describe(target: list[str], *, workers: int | None, processes: int | None, checkpoint_dir: Path | None) -> LocalJob:
+def describe(target: list[str], **overrides: Any) -> LocalJob:
     if not target[0].lower().endswith(_MANIFEST_SUFFIXES):
         name = next((Path(word).stem for word in target if word.endswith(".py")), Path(target[0]).name)
         job = LocalJob(name, target, _new_folder(name))
@@ -34,12 +37,7 @@ def describe(target: list[str], *, workers: int | None, processes: int | None, c
         job = _from_manifest(Path(target[0]))
     else:
         raise ValueError(f"give a manifest or a command, not both; {target[0]} has its own command")
-    job = replace(
-        job,
-        workers=workers or job.workers,
-        processes=processes or job.processes,
-        checkpoint_dir=checkpoint_dir or job.checkpoint_dir,
-    )
+    job = replace(job, **{name: value for name, value in overrides.items() if value is not None})
     if job.workers * job.processes > _MOST_RANKS:
         raise ValueError(f"a local run has {_MOST_RANKS} ranks at most; lower --workers or --processes")
     return job
@@ -82,6 +80,8 @@ def _from_manifest(path: Path) -> LocalJob:
         checkpoint_dir=folder,
         workers=job.spec.workers,
         processes=job.spec.processes,
-        grace_seconds=pod.grace_seconds,
+        max_restarts=job.spec.max_restarts,
+        fail_on_exit_codes=job.spec.fail_on_exit_codes or [],
+        agent_options=job.spec.agent_options,
         environment=variables,
     )

@@ -29,6 +29,7 @@ def run(
     target: Annotated[list[str], typer.Argument(metavar="MANIFEST | -- COMMAND...", show_default=False)],
     workers: Annotated[int | None, typer.Option(min=1, help="Agents, each standing for a pod. Default: 1.")] = None,
     processes: Annotated[int | None, typer.Option(min=1, help="Ranks for each worker. Default: 1.")] = None,
+    max_restarts: Annotated[int | None, typer.Option(min=0, help="After failures. Default for a command: 0.")] = None,
     checkpoint_dir: Annotated[
         Path | None, typer.Option(help="Save here, and resume from here. Default: a new folder in ./checkpoints.")
     ] = None,
@@ -40,7 +41,9 @@ def run(
     from roundel.cli import local, local_job
 
     try:
-        job = local_job.describe(target, workers=workers, processes=processes, checkpoint_dir=checkpoint_dir)
+        job = local_job.describe(
+            target, workers=workers, processes=processes, max_restarts=max_restarts, checkpoint_dir=checkpoint_dir
+        )
         code = local.run(job)
     except (OSError, ValueError) as error:
         print(f"roundel: {error}", file=sys.stderr)

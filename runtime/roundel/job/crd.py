@@ -7,6 +7,7 @@ import yaml
 from roundel.job.model import GROUP, KIND, PLURAL, VERSION, DistributedJob
 from roundel.job.spec import Object
 
+_KEEP = {"helm.sh/resource-policy": "keep", "argocd.argoproj.io/sync-options": "Delete=false"}
 _COLUMNS = [
     ("Phase", "string", ".status.phase"),
     ("Workers", "integer", ".spec.workers"),
@@ -62,7 +63,8 @@ def definition() -> Object:
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{PLURAL}.{GROUP}"},
+        # Deleting the CRD would delete every job, so neither Helm nor Argo CD may.
+        "metadata": {"name": f"{PLURAL}.{GROUP}", "annotations": _KEEP},
         "spec": {
             "group": GROUP,
             "scope": "Namespaced",

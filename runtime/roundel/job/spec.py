@@ -17,6 +17,10 @@ _RESTART_POLICY = "restartPolicy must be Never or absent: one pod cannot restart
 _SUB_PATH = "subPath must be a relative path of letters, digits, '.', '_', '-' and '=', with no '..' in it"
 _SUB_PATH_PATTERN = "^[A-Za-z0-9_.=-]+(/[A-Za-z0-9_.=-]+)*/?$"
 
+# These go into the pods, and so can change only while there are none.
+POD_FIELDS = ("processes_per_worker", "setup", "launch", "gpu_visibility", "checkpoint", "template")
+_ONE_LAUNCHER = "gpuVisibility PerRank needs launch PerRank: a launcher must see all of its pod's GPUs"
+
 Object = dict[str, Any]
 
 
@@ -24,9 +28,9 @@ def cel(*rules: tuple[str, str]) -> dict[str, Any]:
     return {"x-kubernetes-validations": [{"rule": rule, "message": message} for rule, message in rules]}
 
 
-def _unchanged(field: str) -> tuple[str, str]:
-    rule = f"has(self.{field}) ? has(oldSelf.{field}) && self.{field} == oldSelf.{field} : !has(oldSelf.{field})"
-    return rule, f"{field} cannot change; only workers can. Delete the job and apply it again"
+def unchanged(field: str, within: str = "") -> str:
+    new, old = f"self{within}.{field}", f"oldSelf{within}.{field}"
+    return f"(has({new}) ? has({old}) && {new} == {old} : !has({old}))"
 
 
 class Model(BaseModel):
@@ -80,6 +84,10 @@ class PodSpec(Open):
     security_context: Object | None = None
     restart_policy: Annotated[str, Field(max_length=16)] | None = None
     termination_grace_period_seconds: int | None = None
+    scheduler_name: str | None = None
+    tolerations: list[Object] | None = None
+    image_pull_secrets: list[Object] | None = None
+    node_selector: dict[str, str] | None = None
 
     @property
     def grace_seconds(self) -> int:
@@ -133,14 +141,22 @@ class Checkpoint(Model):
         return value
 
 
+def _seconds(default: int | None, description: str, least: int = 1) -> Any:
+    return Field(default, ge=least, le=2**31 - 1, strict=True, description=description)
+
+
 class JobSpec(Model):
     model_config = ConfigDict(
-        json_schema_extra=cel(_unchanged("processesPerWorker"), _unchanged("checkpoint"), _unchanged("template"))
+        json_schema_extra=cel(
+            ("self.launch == 'PerRank' || self.gpuVisibility == 'All'", _ONE_LAUNCHER),
+            *(
+                (f"oldSelf.suspend || {unchanged(field)}", f"{field} cannot change unless the job is suspended")
+                for field in map(to_camel, POD_FIELDS)
+            ),
+        )
     )
 
-    workers: int = Field(
-        1, ge=1, le=MAX_WORKERS, strict=True, description="The number of pods. Changing it replaces them all."
-    )
+    workers: int = Field(1, ge=1, le=MAX_WORKERS, strict=True, description="The number of pods.")
     processes_per_worker: int | None = Field(
         None,
         ge=1,
@@ -148,13 +164,61 @@ class JobSpec(Model):
         strict=True,
         description="The number of ranks in each pod. By default the trainer's GPU limit, or else 1.",
     )
+    setup: str | None = Field(
+        None, max_length=16384, description="A shell command that runs once in each pod, before its ranks start."
+    )
+    launch: Literal["PerRank", "PerWorker"] = Field(
+        "PerRank", description="PerWorker runs the command once in each pod, for a launcher such as torchrun."
+    )
+    gpu_visibility: Literal["All", "PerRank"] = Field(
+        "All", description="PerRank shows each rank only its own GPU, for scripts that do not pick one."
+    )
+    max_restarts: int = Field(
+        3,
+        ge=0,
+        le=2**31 - 1,
+        strict=True,
+        description="Restarts after the job's own failures, counted since its last new checkpoint. "
+        "Eviction, preemption, node loss and resizing are free.",
+    )
+    fail_on_exit_codes: list[Annotated[int, Field(ge=1, le=255, strict=True)]] | None = Field(
+        None, max_length=255, description="Exit codes that end the job at once."
+    )
+    suspend: bool = Field(False, strict=True, description="While it is true, the job has no pods.")
+    active_deadline_seconds: int | None = _seconds(None, "The job fails this long after it was started or resumed.")
+    startup_deadline_seconds: int = _seconds(
+        1800, "How long some pods may hold resources while the rest cannot start. Then all go, and it tries later."
+    )
+    ttl_seconds_after_finished: int | None = _seconds(None, "The job is deleted this long after it ends.", least=0)
     checkpoint: Checkpoint | None = Field(None, description="Where checkpoints are kept.")
     template: PodTemplate = Field(
         description="An ordinary pod template. The trainer is the container named 'trainer', or the only one."
     )
 
+    @model_validator(mode="after")
+    def _check(self) -> "JobSpec":
+        if self.launch == "PerWorker" and self.gpu_visibility == "PerRank":
+            raise ValueError(_ONE_LAUNCHER)
+        return self
+
     @property
-    def processes(self) -> int:
+    def gpus(self) -> int:
+        """In each pod. A limit that is no number counts as none here, and the API server then refuses the pod."""
         resources = self.template.spec.trainer.resources
         limits = (resources and resources.limits) or {}
-        return self.processes_per_worker or sum(int(float(limits.get(name, 0))) for name in GPU_RESOURCES) or 1
+        counts = (re.fullmatch(r"(\d+)(\.0*|000m)?", str(limits.get(name))) for name in GPU_RESOURCES)
+        return min(MAX_PROCESSES, sum(int(count[1]) for count in counts if count))
+
+    @property
+    def agent_options(self) -> Object:
+        """The part of an agent's Config that is the same in a pod and in a local run."""
+        return {
+            "setup": self.setup,
+            "per_worker": self.launch == "PerWorker",
+            "gpus_to_share_out": (self.gpus or self.processes) if self.gpu_visibility == "PerRank" else 0,
+            "grace_seconds": self.template.spec.grace_seconds,
+        }
+
+    @property
+    def processes(self) -> int:
+        return self.processes_per_worker or self.gpus or 1

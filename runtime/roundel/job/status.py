@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
+from roundel.agent.protocol import Ledger, Roster
 from roundel.job.spec import Model
 
 Phase = Literal["Pending", "Running", "Restarting", "Suspended", "Succeeded", "Failed"]
@@ -37,17 +38,31 @@ class LastFailure(Reported):
     message: str | None = Field(None, description="The end of the error output.")
 
 
+class Memory(Reported):
+    """The operator's own notes. With them, any replica can carry on where another stopped."""
+
+    roster: Roster
+    ledger: Ledger
+    members: list[str] = Field(description="For each worker: its pod's attempt, and its UID once seen, as ATTEMPT/UID.")
+    pod_hash: str = Field(description="Of the fields that the pods were made from.")
+    incident_epoch: int = Field(0, description="Pods older than this were there for the last loss.")
+    avoid_nodes: list[str] | None = None
+    holding_since: datetime | None = Field(None, description="Since when pods have held nodes without training.")
+    retry_time: datetime | None = None
+    retries: int = 0
+
+
 class JobStatus(Reported):
     phase: Phase | None = None
     conditions: list[Condition] | None = Field(
         None, json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
     )
     observed_generation: int | None = None
-    gang: int | None = Field(None, description="Numbers the current set of pods, from 0.")
-    workers: int | None = Field(None, description="The size of the current set of pods.")
+    workers: int | None = Field(None, description="How many pods the job should have now.")
     selector: str | None = Field(None, description="Selects the job's pods.")
     agent_image: str | None = Field(None, description="Fixed for the job's life, so that its agents always agree.")
-    restarts: int | None = None
+    restarts: int | None = Field(None, description="How often the ranks have been started again, for any reason.")
+    charged_restarts: int | None = Field(None, description="How many of those now count against maxRestarts.")
     start_time: datetime | None = None
     completion_time: datetime | None = None
     step: int | None = None
@@ -55,6 +70,7 @@ class JobStatus(Reported):
     samples_per_second: float | None = Field(None, description="Over all ranks, and timed like stepsPerSecond.")
     checkpoint: CheckpointStatus | None = None
     last_failure: LastFailure | None = None
+    memory: Memory | None = None
 
     @property
     def finished(self) -> bool:

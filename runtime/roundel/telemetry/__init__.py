@@ -13,7 +13,8 @@ _next_gpu_read = 0.0
 
 @functools.cache
 def _block() -> Block:
-    return Block.attach(os.environ.get(VARIABLE))
+    folder = os.environ.get(VARIABLE)
+    return Block.attach(folder and f"{folder}/{os.environ.get('LOCAL_RANK', 0)}")
 
 
 def progress(samples: int = 0, loss: Any = None) -> None:

@@ -9,7 +9,7 @@ import mmap
 from dataclasses import dataclass
 from pathlib import Path
 
-VARIABLE = "ROUNDEL_PROGRESS_FILE"
+VARIABLE = "ROUNDEL_PROGRESS_DIR"  # It has a block for each local rank, named by its number.
 # Fields are only ever appended, so a rank and an agent of different releases understand each other. The version
 # changes when that is not enough.
 VERSION = 1
@@ -43,6 +43,7 @@ class Block:
 
     @classmethod
     def create(cls, path: Path) -> "Block":
+        path.unlink(missing_ok=True)  # The last generation's may still be mapped.
         path.write_bytes(bytes(SIZE))
         block = cls._map(path)
         block._values[_VERSION] = VERSION

@@ -3,6 +3,9 @@ apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
   name: distributedjobs.roundel.dev
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Delete=false
 spec:
   group: roundel.dev
   scope: Namespaced
@@ -58,7 +61,7 @@ spec:
             properties:
               workers:
                 default: 1
-                description: The number of pods. Changing it replaces them all.
+                description: The number of pods.
                 maximum: 4096
                 minimum: 1
                 type: integer
@@ -67,6 +70,60 @@ spec:
                 minimum: 1
                 type: integer
                 description: The number of ranks in each pod. By default the trainer's GPU limit, or else 1.
+              setup:
+                maxLength: 16384
+                type: string
+                description: A shell command that runs once in each pod, before its ranks start.
+              launch:
+                default: PerRank
+                description: PerWorker runs the command once in each pod, for a launcher such as torchrun.
+                enum:
+                - PerRank
+                - PerWorker
+                type: string
+              gpuVisibility:
+                default: All
+                description: PerRank shows each rank only its own GPU, for scripts that do not pick one.
+                enum:
+                - All
+                - PerRank
+                type: string
+              maxRestarts:
+                default: 3
+                description: Restarts after the job's own failures, counted since its last new checkpoint. Eviction, preemption,
+                  node loss and resizing are free.
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+              failOnExitCodes:
+                items:
+                  maximum: 255
+                  minimum: 1
+                  type: integer
+                maxItems: 255
+                type: array
+                description: Exit codes that end the job at once.
+              suspend:
+                default: false
+                description: While it is true, the job has no pods.
+                type: boolean
+              activeDeadlineSeconds:
+                maximum: 2147483647
+                minimum: 1
+                type: integer
+                description: The job fails this long after it was started or resumed.
+              startupDeadlineSeconds:
+                default: 1800
+                description: How long some pods may hold resources while the rest cannot start. Then all go, and it tries
+                  later.
+                maximum: 2147483647
+                minimum: 1
+                type: integer
+              ttlSecondsAfterFinished:
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+                description: The job is deleted this long after it ends.
               checkpoint:
                 properties:
                   claimName:
@@ -174,6 +231,22 @@ spec:
                         type: string
                       terminationGracePeriodSeconds:
                         type: integer
+                      schedulerName:
+                        type: string
+                      tolerations:
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        type: array
+                      imagePullSecrets:
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        type: array
+                      nodeSelector:
+                        type: object
+                        additionalProperties:
+                          type: string
                     required:
                     - containers
                     type: object
@@ -195,13 +268,24 @@ spec:
             - template
             type: object
             x-kubernetes-validations:
-            - message: processesPerWorker cannot change; only workers can. Delete the job and apply it again
-              rule: 'has(self.processesPerWorker) ? has(oldSelf.processesPerWorker) && self.processesPerWorker == oldSelf.processesPerWorker
-                : !has(oldSelf.processesPerWorker)'
-            - message: checkpoint cannot change; only workers can. Delete the job and apply it again
-              rule: 'has(self.checkpoint) ? has(oldSelf.checkpoint) && self.checkpoint == oldSelf.checkpoint : !has(oldSelf.checkpoint)'
-            - message: template cannot change; only workers can. Delete the job and apply it again
-              rule: 'has(self.template) ? has(oldSelf.template) && self.template == oldSelf.template : !has(oldSelf.template)'
+            - message: 'gpuVisibility PerRank needs launch PerRank: a launcher must see all of its pod''s GPUs'
+              rule: self.launch == 'PerRank' || self.gpuVisibility == 'All'
+            - message: processesPerWorker cannot change unless the job is suspended
+              rule: 'oldSelf.suspend || (has(self.processesPerWorker) ? has(oldSelf.processesPerWorker) && self.processesPerWorker
+                == oldSelf.processesPerWorker : !has(oldSelf.processesPerWorker))'
+            - message: setup cannot change unless the job is suspended
+              rule: 'oldSelf.suspend || (has(self.setup) ? has(oldSelf.setup) && self.setup == oldSelf.setup : !has(oldSelf.setup))'
+            - message: launch cannot change unless the job is suspended
+              rule: 'oldSelf.suspend || (has(self.launch) ? has(oldSelf.launch) && self.launch == oldSelf.launch : !has(oldSelf.launch))'
+            - message: gpuVisibility cannot change unless the job is suspended
+              rule: 'oldSelf.suspend || (has(self.gpuVisibility) ? has(oldSelf.gpuVisibility) && self.gpuVisibility ==
+                oldSelf.gpuVisibility : !has(oldSelf.gpuVisibility))'
+            - message: checkpoint cannot change unless the job is suspended
+              rule: 'oldSelf.suspend || (has(self.checkpoint) ? has(oldSelf.checkpoint) && self.checkpoint == oldSelf.checkpoint
+                : !has(oldSelf.checkpoint))'
+            - message: template cannot change unless the job is suspended
+              rule: 'oldSelf.suspend || (has(self.template) ? has(oldSelf.template) && self.template == oldSelf.template
+                : !has(oldSelf.template))'
           status:
             properties:
               phase:
@@ -244,12 +328,9 @@ spec:
                 x-kubernetes-list-type: map
               observedGeneration:
                 type: integer
-              gang:
-                type: integer
-                description: Numbers the current set of pods, from 0.
               workers:
                 type: integer
-                description: The size of the current set of pods.
+                description: How many pods the job should have now.
               selector:
                 type: string
                 description: Selects the job's pods.
@@ -258,6 +339,10 @@ spec:
                 description: Fixed for the job's life, so that its agents always agree.
               restarts:
                 type: integer
+                description: How often the ranks have been started again, for any reason.
+              chargedRestarts:
+                type: integer
+                description: How many of those now count against maxRestarts.
               startTime:
                 format: date-time
                 type: string
@@ -303,6 +388,104 @@ spec:
                 required:
                 - reason
                 type: object
+              memory:
+                description: The operator's own notes. With them, any replica can carry on where another stopped.
+                properties:
+                  roster:
+                    description: What the operator decides. Of two, the one with the higher epoch holds.
+                    properties:
+                      epoch:
+                        default: 0
+                        type: integer
+                      gang:
+                        default: 0
+                        type: integer
+                      workers:
+                        default: 0
+                        type: integer
+                      nextGeneration:
+                        default: 0
+                        type: integer
+                      podFailures:
+                        default: 0
+                        type: integer
+                      maxRestarts:
+                        default: 0
+                        type: integer
+                      failOnExitCodes:
+                        items:
+                          type: integer
+                        type: array
+                    type: object
+                  ledger:
+                    description: What worker 0 decides. Every agent and the job's status keep a copy.
+                    properties:
+                      revision:
+                        default: 0
+                        type: integer
+                      generation:
+                        default: -1
+                        type: integer
+                      workers:
+                        default: 0
+                        type: integer
+                      leaderCompleted:
+                        default: false
+                        type: boolean
+                      judged:
+                        default: -1
+                        type: integer
+                      succeeded:
+                        default: false
+                        type: boolean
+                      charged:
+                        default: 0
+                        type: integer
+                      podFailuresForgiven:
+                        default: 0
+                        type: integer
+                      savedStep:
+                        default: -1
+                        type: integer
+                      blamed:
+                        default: ''
+                        type: string
+                      suspect:
+                        default: ''
+                        type: string
+                    type: object
+                  members:
+                    description: 'For each worker: its pod''s attempt, and its UID once seen, as ATTEMPT/UID.'
+                    items:
+                      type: string
+                    type: array
+                  podHash:
+                    description: Of the fields that the pods were made from.
+                    type: string
+                  incidentEpoch:
+                    default: 0
+                    description: Pods older than this were there for the last loss.
+                    type: integer
+                  avoidNodes:
+                    items:
+                      type: string
+                    type: array
+                  holdingSince:
+                    format: date-time
+                    type: string
+                    description: Since when pods have held nodes without training.
+                  retryTime:
+                    format: date-time
+                    type: string
+                  retries:
+                    default: 0
+                    type: integer
+                required:
+                - roster
+                - ledger
+                - members
+                - podHash
+                type: object
             type: object
         required:
         - spec
@@ -310,3 +493,21 @@ spec:
         x-kubernetes-validations:
         - message: the name must start with a letter, and hold at most 63 lower-case letters, digits and '-'
           rule: self.metadata.name.matches('^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$')
+        - message: the job has finished, so only ttlSecondsAfterFinished can change. Delete it and apply it again
+          rule: '!has(oldSelf.status) || !has(oldSelf.status.completionTime) || (has(self.spec.workers) ? has(oldSelf.spec.workers)
+            && self.spec.workers == oldSelf.spec.workers : !has(oldSelf.spec.workers)) && (has(self.spec.processesPerWorker)
+            ? has(oldSelf.spec.processesPerWorker) && self.spec.processesPerWorker == oldSelf.spec.processesPerWorker
+            : !has(oldSelf.spec.processesPerWorker)) && (has(self.spec.setup) ? has(oldSelf.spec.setup) && self.spec.setup
+            == oldSelf.spec.setup : !has(oldSelf.spec.setup)) && (has(self.spec.launch) ? has(oldSelf.spec.launch) &&
+            self.spec.launch == oldSelf.spec.launch : !has(oldSelf.spec.launch)) && (has(self.spec.gpuVisibility) ? has(oldSelf.spec.gpuVisibility)
+            && self.spec.gpuVisibility == oldSelf.spec.gpuVisibility : !has(oldSelf.spec.gpuVisibility)) && (has(self.spec.maxRestarts)
+            ? has(oldSelf.spec.maxRestarts) && self.spec.maxRestarts == oldSelf.spec.maxRestarts : !has(oldSelf.spec.maxRestarts))
+            && (has(self.spec.failOnExitCodes) ? has(oldSelf.spec.failOnExitCodes) && self.spec.failOnExitCodes == oldSelf.spec.failOnExitCodes
+            : !has(oldSelf.spec.failOnExitCodes)) && (has(self.spec.suspend) ? has(oldSelf.spec.suspend) && self.spec.suspend
+            == oldSelf.spec.suspend : !has(oldSelf.spec.suspend)) && (has(self.spec.activeDeadlineSeconds) ? has(oldSelf.spec.activeDeadlineSeconds)
+            && self.spec.activeDeadlineSeconds == oldSelf.spec.activeDeadlineSeconds : !has(oldSelf.spec.activeDeadlineSeconds))
+            && (has(self.spec.startupDeadlineSeconds) ? has(oldSelf.spec.startupDeadlineSeconds) && self.spec.startupDeadlineSeconds
+            == oldSelf.spec.startupDeadlineSeconds : !has(oldSelf.spec.startupDeadlineSeconds)) && (has(self.spec.checkpoint)
+            ? has(oldSelf.spec.checkpoint) && self.spec.checkpoint == oldSelf.spec.checkpoint : !has(oldSelf.spec.checkpoint))
+            && (has(self.spec.template) ? has(oldSelf.spec.template) && self.spec.template == oldSelf.spec.template :
+            !has(oldSelf.spec.template))'
