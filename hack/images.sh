@@ -2,8 +2,6 @@
 # Part of hack/cluster: builds the images with no registry, and loads them into the nodes.
 
 VERSION=$(sed -n 's/^appVersion: //p' "$ROOT/charts/roundel/Chart.yaml")
-# plain-torch is the runtime image before Roundel goes in. pause has neither Python nor a shell.
-IMAGES=(pause roundel-operator plain-torch roundel-runtime)
 STORE=$CACHE/images
 HOST_TORCH=(--volume "$STORE/wheels:/run/wheels:ro" --build-arg "TORCH_SOURCE=--no-index --find-links /run/wheels")
 
