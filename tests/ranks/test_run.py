@@ -116,28 +116,27 @@ def test_lines_stay_whole_and_carry_their_rank():
     assert re.findall(r"\[rank 3\] (.*)", done.stderr) == ["10%", "20%", "\ufffd no newline"]
 
 
-@pytest.mark.parametrize(("teardown", "knows"), [("pass", False), ("time.sleep(600)", True)])
+@pytest.mark.parametrize(("teardown", "knows"), [("os._exit(1)", False), ("time.sleep(600)", True)])
 def test_the_rank_that_raised_first_is_blamed_even_if_it_exits_last(teardown, knows):
     script = f"""
-        import atexit, os, pathlib, time
-        def linger():
-            pathlib.Path("raised").touch()
-            while not os.path.exists("followed"):
+        import atexit, os, pathlib, time, roundel.telemetry
+        def wait_for(text):
+            while text not in pathlib.Path("log").read_text():
                 time.sleep(0.01)
+        def linger():
+            wait_for("an effect")
             {teardown}
-        if os.environ["RANK"] == "3":
+        if os.environ["RANK"] == "1":
             atexit.register(linger)
             raise ValueError("the cause")
-        while not os.path.exists("raised") or os.environ["RANK"] != "0":
-            time.sleep(0.01)
-        atexit.register(pathlib.Path("followed").touch)
+        wait_for("the cause")
         if {knows}:
-            __import__("roundel.telemetry").telemetry.note_peer_lost()
+            roundel.telemetry.note_peer_lost()
         raise ConnectionError("an effect")
     """
-    done = run(*python(script))
-    assert done.returncode == 1
-    assert re.search(r"failed: rank 3 failed first.*: ValueError: the cause$", done.stderr)
+    with Path("log").open("w") as log:
+        assert subprocess.run([ROUNDEL, "run", *python(script, workers=1)], stderr=log).returncode == 1
+    assert re.search(r"failed: rank 1 failed first.*: ValueError: the cause$", Path("log").read_text())
 
 
 HANDLED = "echo 'Traceback (most recent call last):' >&2 && touch handled && exec sleep 600"

@@ -119,6 +119,16 @@ def test_the_old_workers_train_on_until_the_new_ones_are_all_there():
     assert (len(job.start().members), job.ledger.charged) == (4, 0)
 
 
+def test_a_resize_does_not_excuse_a_failure_that_came_before_it():
+    job = Job()
+    job.say(1, "ended", failure=Failure("Error", "", 1))
+    job.standing(workers=3)
+    job.say(2)
+    for state in ("running", "ended"):
+        job.say(0, state)
+    assert job.say(1, "ended").outcome.failure.reason == "Error"
+
+
 def test_a_pod_that_fails_first_twice_running_is_waited_for_only_so_long():
     job = Job(max_restarts=9, has_operator=True)
     for worker in (0, 1):

@@ -107,6 +107,13 @@ class _Draft:
         self.status = self.status.model_copy(update={"last_failure": last})
         return Cause(failure.reason, protocol.as_text(failure.headline))
 
+    def _fail(self, failure: Failure, cause: Cause) -> None:
+        """Says which rule forbade a restart."""
+        listed = failure.exit_code in self.memory.roster.fail_on_exit_codes
+        rule = "the exit code is in failOnExitCodes" if listed else "maxRestarts is used up"
+        message = cause.message if failure.reason in protocol.INCURABLE else f"{rule}; {cause.message}"
+        self._enter("Failed", Cause(cause.reason, message))
+
     def _hear_agents(self) -> None:
         standing, before = self._seen.standing, self.memory.ledger
         for pod in self._pods.values():
@@ -117,6 +124,8 @@ class _Draft:
             failure = standing.failure
             if failure and failure.reason not in DISRUPTIONS and standing.ledger.judged > before.judged:
                 self._blame(failure)
+            if standing.stopping_for and standing.stopping_for.reason not in DISRUPTIONS:
+                self._blame(standing.stopping_for)
         self.status = with_progress(self.status, standing.progress if standing else Progress())
 
     def _has_ended(self) -> bool:
@@ -132,7 +141,7 @@ class _Draft:
         self._remember(ledger=protocol.newer(self.memory.ledger, outcome.ledger))
         self.status = with_progress(self.status, outcome.progress)
         if outcome.failure:
-            self._enter("Failed", self._blame(outcome.failure))
+            self._fail(outcome.failure, self._blame(outcome.failure))
         else:
             self._enter("Succeeded", Cause("Completed", "all ranks exited 0"))
         return True
@@ -203,7 +212,7 @@ class _Draft:
             restarts = max(self.status.restarts or 0, verdict.memory.roster.next_generation)
             self.status = self.status.model_copy(update={"restarts": restarts})
         self.memory = verdict.memory
-        self._enter("Failed" if verdict.fatal else "Restarting", cause)
+        self._fail(failure, cause) if verdict.fatal else self._enter("Restarting", cause)
         return True
 
     def _follow_spec(self) -> None:
@@ -220,7 +229,7 @@ class _Draft:
         silence = waiting.out_of_touch(seen, pods)
         # An operator that cannot reach the agents must not take a job that may well be training for stuck.
         if seen.standing.running if seen.standing else all_started and silence:
-            cause = silence or Cause("Started", f"all {wanted} workers have started")
+            cause = silence or Cause("Started", "every worker has started")
             known = self.status.condition("Running")
             if known and known.reason == waiting.REFUSED and len(pods) < wanted:
                 cause = Cause(known.reason, known.message)

@@ -138,7 +138,10 @@ class Coordinator:
         if generation.first_rate_at is None and report.progress.samples_per_second:
             generation.first_rate_at = now
         if report.failure:
-            generation.failures[worker] = Dated(report.failure, now - report.failure_age)
+            moment, known = now - report.failure_age, generation.failures.get(worker)
+            if known and known.failure == report.failure:  # A report's time on its way only ever makes it seem later.
+                moment = min(moment, known.moment)
+            generation.failures[worker] = Dated(report.failure, moment)
         if report.state == "ended" and not (report.completed or generation.failures):
             generation.lose(worker, "was told to stop by an earlier worker 0", now)
         if report.state == "ended":
@@ -161,9 +164,11 @@ class Coordinator:
                 generation.lose(worker, f"has not answered for {LOST_SECONDS:.0f} s", now)
         if len(generation.ended) == size:
             self._judge(generation, now)
+        elif generation.failures:  # It is ending anyway, and a resize must not excuse the failure.
+            return
         elif wanted < size or (wanted > size and self._are_waiting(range(size, wanted), now)):
             # Until the new workers are all there, the old ones train on.
-            generation.failures.setdefault(-1, Dated(Failure(RESIZED, f"from {size} to {wanted} workers", 0), now))
+            generation.failures[-1] = Dated(Failure(RESIZED, f"from {size} to {wanted} workers", 0), now)
 
     def _judge(self, generation: _Generation, now: float) -> None:
         """Every agent has answered since the failure, or is known to be lost. Only then can one be charged."""

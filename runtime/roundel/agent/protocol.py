@@ -26,6 +26,7 @@ AGENT_COMMAND = (f"{AGENT_DIR}/sh", f"{AGENT_DIR}/start.sh")
 # The reasons for a failure that are no fault of the job's, and those that trying again would not cure.
 STOPPED, WORKER_LOST, RESIZED = DISRUPTIONS = "Stopped", "WorkerLost", "Resized"
 CANNOT_START, CHECKPOINT_UNUSABLE, LAUNCHER_REFUSED = INCURABLE = "CannotStart", "CheckpointUnusable", "LauncherRefused"
+SETUP_FAILED = "SetupFailed"
 
 _HEADER = "roundel-outcome: "
 _MESSAGE_BYTES = 2800  # A termination message has 4096 bytes at most.
@@ -138,6 +139,7 @@ class Failure:
         if (self.exit_code is None and self.rank is None) or self.reason in (*DISRUPTIONS, *INCURABLE):
             return self.message
         who = f"worker {self.worker}" if self.rank is None else f"rank {self.rank}"
+        who = f"setup on {who}" if self.reason == SETUP_FAILED else who
         code = f", with exit code {self.exit_code}" if self.exit_code else ""
         last_line = self.message.rpartition("\n")[2][:300]
         return f"{who} failed first{code}: {last_line}".removesuffix(": ")

@@ -120,7 +120,7 @@ class _Worker:
     def _tend(self) -> None:
         if self._setup and self._setup.ended:
             if self._setup.failure:
-                self._leave(replace(self._setup.failure.failure, reason="SetupFailed"))
+                self._leave(replace(self._setup.failure.failure, reason=protocol.SETUP_FAILED))
             self._setup = None
         if self._generation:
             self._generation.tend()
@@ -179,7 +179,7 @@ class _Worker:
 
     def _start(self, number: int, members: Sequence[Member]) -> None:
         if number:
-            say(f"starting the ranks again: restart {number}, on {len(members)} workers")
+            say(f"restart {number}: starting the ranks again")
         interface = environment.interface_of(self._host.address)
         start = environment.Start(self._config, number, members, self._host.cpus, interface)
         self._generation = Generation(start, self._command, self._scratch, self._wake)
