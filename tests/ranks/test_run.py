@@ -267,7 +267,7 @@ def test_torchrun_spans_the_workers_when_it_is_launched_once_in_each_and_is_refu
         "print(f'{rd.rank()} of {rd.allreduce(torch.tensor(1), op=rd.Sum)}\\n', end='')\n"
     )
     Path("train.sh").write_text("cd . && torchrun train.py\n")
-    done = run(write_job(["bash", "train.sh"], launch="PerWorker"))
+    done = run(write_job(["torchrun", "--nnodes=$(NNODES)", "train.py"], launch="PerWorker"))
     assert sorted(done.stdout.splitlines()) == ["[worker 0] 0 of 2", "[worker 1] 1 of 2"], done.stderr
     assert "succeeded at step 1" in done.stderr
     done = run(write_job(["bash", "train.sh"]))

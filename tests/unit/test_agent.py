@@ -79,8 +79,9 @@ def test_the_user_may_set_thread_counts_but_not_ranks():
         ("torchrun --nnodes=2 --nproc_per_node=gpu train.py", True, None),
         ("torchrun --standalone train.py", True, "would train alone"),
         ("torchrun --nnodes 1:2 train.py", True, "would train alone"),
-        ("accelerate launch train.py", True, '--num_machines "\\$NNODES"'),
-        ("accelerate launch --num_machines 2 train.py", True, None),
+        ("accelerate launch --multi_gpu train.py", True, "give it --multi_gpu --num_machines"),
+        ("accelerate launch --num_machines 2 train.py", True, "would train alone"),
+        ("accelerate launch --multi_gpu --num_machines 2 train.py", True, None),
         ("horovodrun -np 4 python train.py", True, "cannot reach the other pods"),
     ],
 )

@@ -34,11 +34,11 @@ class Generation:
         self._meter = Meter(config.processes)
         self._blocks = [block.Block.create(scratch / str(local_rank)) for local_rank in range(config.processes)]
         inherited = {**os.environ, block.VARIABLE: str(scratch)}
-        if self._refuses(command):
-            return
 
         def launch(variables: dict[str, str], label: str, rank: int | None) -> None:
             words = environment.expand(command, variables, inherited)
+            if self._failures or self._refuses(words):
+                return
             self.processes.append(
                 Process(words, variables, label=label, worker=config.worker, rank=rank, on_exit=on_exit)
             )

@@ -20,11 +20,10 @@ _LAUNCHERS = {
     "mpiexec": "mpirun",
 }
 _PYTHON = re.compile(r"python[\d.]*")
-_MASTER = '--{0} "$MASTER_ADDR" --{1} "$MASTER_PORT"'
 _ACROSS_PODS = {
     "torchrun": "drop --standalone, --nnodes and the rendezvous options: it finds the other pods by itself",
-    "accelerate launch": 'give it --multi_gpu --num_machines "$NNODES" --machine_rank "$NODE_RANK" '
-    '--num_processes "$NUM_PROCESSES" ' + _MASTER.format("main_process_ip", "main_process_port"),
+    "accelerate launch": "give it --multi_gpu --num_machines $(NNODES) --machine_rank $(NODE_RANK) --num_processes "
+    "$(NUM_PROCESSES) --main_process_ip $(MASTER_ADDR) --main_process_port $(MASTER_PORT)",
 }
 
 
@@ -69,4 +68,5 @@ def _spans_the_pods(name: str, words: Sequence[str], workers: int) -> bool:
     if name == "torchrun":
         nodes = option("nnodes") or str(workers)
         return "--standalone" not in text and set(nodes.split(":")) == {str(workers)}
-    return option("num-machines") == str(workers)
+    # Without one of these it starts a single plain process, whatever the number of machines.
+    return option("num-machines") == str(workers) and re.search("--(multi-gpu|use-fsdp)", text) is not None
