@@ -56,6 +56,9 @@ ROUNDEL_INLINE void finish_stores() {
 #endif
 }
 
+// Sharing out a small job costs more in cache misses than it saves.
+inline int threads_for(int64_t floats, int threads) { return floats < (1 << 19) ? 1 : threads; }
+
 // Calls work(begin, end) for each run of `grain` items. The runs do not depend on `threads`, so neither do
 // results. OpenMP's pool is torch's too: a second pool would fight it for the cores.
 template <class Work>

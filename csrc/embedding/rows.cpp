@@ -40,7 +40,7 @@ ROUNDEL_VECTORISED void descend_rows(Matrix<float> shard, const int64_t* rows, M
 template <class Rate>
 void descend(Matrix<float> shard, const int64_t* rows, Matrix<const float> gradients, int threads,
              Rate rate) {
-  parallel_for(gradients.rows, kGrainFloats / shard.dim + 1, threads,
+  parallel_for(gradients.rows, kGrainFloats / shard.dim + 1, threads_for(gradients.rows * shard.dim, threads),
                [&](int64_t begin, int64_t end) { descend_rows(shard, rows, gradients, rate, begin, end); });
 }
 

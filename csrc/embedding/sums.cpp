@@ -121,9 +121,9 @@ double sum_all(Matrix<const float> source, Members members, float scale, Matrix<
       source, out, scale, squares, aligned && out.rows * out.dim > kCacheFloats, rows_ahead(out.dim)};
   const int64_t grain = kGrainFloats / out.dim + 1;
   std::vector<double> totals(out.rows / grain + 1);
-  parallel_for(out.rows, grain, threads, [&](int64_t begin, int64_t end) {
-    totals[begin / grain] = sum_rows(task, members, begin, end);
-  });
+  parallel_for(
+      out.rows, grain, threads_for(members.first(out.rows) * out.dim, threads),
+      [&](int64_t begin, int64_t end) { totals[begin / grain] = sum_rows(task, members, begin, end); });
   return std::accumulate(totals.begin(), totals.end(), 0.0);
 }
 
