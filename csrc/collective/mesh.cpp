@@ -111,7 +111,7 @@ void allgather(Links& links, const Spans& sent, const std::vector<Spans>& receiv
     links.expect(peer, results[peer], 0, results[peer].bytes());
   });
   links.finish();
-  own.copy_to(results[links.rank()], 0, own.bytes());
+  own.copy_to(results[links.rank()], 0, own.bytes(), false);
 }
 
 void alltoall(Links& links, const Spans& sent, const Spans& received) {

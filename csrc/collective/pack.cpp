@@ -1,6 +1,6 @@
 #include "collective/pack.h"
 
-#include "cpu.h"
+#include "collective/copy.h"
 #include "half_runs.h"
 
 namespace roundel {
@@ -37,18 +37,8 @@ void copy_past_cache(const std::vector<Copy>& copies, int threads) {
   constexpr int64_t kRun = 1 << 20;
   for (const Copy& copy : copies)
     parallel_for(copy.count, kRun, threads, [&](int64_t begin, int64_t end) {
-      const char* const from = static_cast<const char*>(copy.from);
-      char* const to = static_cast<char*>(copy.to);
-      const int64_t lines = end - (end - begin) % 64;
-      with_widest_vectors([=](auto width) __attribute__((always_inline)) {
-        for (int64_t at = begin; at < lines; at += 4 * width) {
-          typename VectorOf<width>::Type values;
-          std::memcpy(&values, from + at, sizeof values);
-          store(reinterpret_cast<float*>(to + at), values, true);
-        }
-      });
-      std::memcpy(to + lines, from + lines, end - lines);
-      finish_stores();
+      copy_bytes(static_cast<char*>(copy.to) + begin, static_cast<const char*>(copy.from) + begin,
+                 end - begin, true);
     });
 }
 

@@ -24,7 +24,7 @@ struct Conversion {
 
 void convert(const std::vector<Copy>& copies, Conversion conversion);
 
-// Counts are of bytes, and each target starts a cache line. It is for what will not be read soon.
+// Counts are of bytes. It is for what will not be read soon.
 void copy_past_cache(const std::vector<Copy>& copies, int threads);
 
 // These exist only in a build with CUDA. The work is queued on `stream`, and the host does not wait.

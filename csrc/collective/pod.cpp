@@ -11,6 +11,15 @@ namespace {
 // Up to this size a second barrier costs more than having every rank reduce everything.
 constexpr size_t kSmallBytes = 8 << 10;
 
+// A larger result has left the cache by the time that it is whole. A long broadcast comes in parts, which are
+// known by their own size.
+constexpr size_t kCachedBytes = 32 << 20, kCachedPartBytes = 8 << 20;
+
+// Copies a part of `run` to that place in this rank's next buffer.
+void put(Window& window, const Run& run, size_t begin, size_t most, size_t at = 0) {
+  run.read(begin, most, window.outgoing() + at, window.stores().past_cache());
+}
+
 // Messages and alltoall start each buffer with a length, on a cache line of its own.
 void put_length(Window& window, uint64_t length) { std::memcpy(window.outgoing(), &length, sizeof length); }
 
@@ -45,13 +54,13 @@ struct Lanes {
 // from a buffer that the other does not write before the next barrier.
 void allreduce_pair(Window& window, const Run& own, Reducer& reducer) {
   const size_t chunk = window.chunk_bytes();
-  own.read(0, chunk, window.outgoing());
+  own.read(0, chunk, window.outgoing(), false);
   window.barrier();
   char *reading = window.incoming(1 - window.rank()), *next = window.incoming(window.rank());
   for (size_t begin = 0; begin < own.bytes(); begin += chunk) {
     if (begin) window.barrier();
     reducer(begin, chunk, [&](int) { return reading; });
-    own.read(begin + chunk, chunk, reading);
+    own.read(begin + chunk, chunk, reading, false);
     std::swap(reading, next);
   }
 }
@@ -63,10 +72,11 @@ void allreduce(Window& window, const Spans& sent, const Spans& received, Reducti
   const int me = window.rank(), size = window.size();
   Reducer reducer(me, window.size(), own, results, reduction);
   if (size == 2) return allreduce_pair(window, own, reducer);
+  window.stores().expect(own.bytes() / window.chunk_bytes());
   for (size_t begin = 0; begin < own.bytes(); begin += window.chunk_bytes()) {
     const size_t bytes = remaining(own.bytes(), begin, window.chunk_bytes());
     if (bytes <= kSmallBytes) {
-      own.read(begin, bytes, window.outgoing());
+      put(window, own, begin, bytes);
       window.barrier();
       reducer(begin, bytes, [&](int rank) { return window.incoming(rank); });
       continue;
@@ -75,36 +85,39 @@ void allreduce(Window& window, const Spans& sent, const Spans& received, Reducti
     const size_t part = to_lines(bytes / size + 1);
     const auto length = [&](int rank) { return remaining(bytes, rank * part, part); };
     for (int rank = 0; rank < size; ++rank)
-      if (rank != me) own.read(begin + rank * part, length(rank), window.outgoing() + rank * part);
+      if (rank != me) put(window, own, begin + rank * part, length(rank), rank * part);
     window.barrier();
     reducer(begin + me * part, length(me), [&](int rank) { return window.incoming(rank) + me * part; });
-    results.read(begin + me * part, length(me), window.outgoing());
+    put(window, results, begin + me * part, length(me));
     window.barrier();
     for (int rank = 0; rank < size; ++rank)
-      if (rank != me) results.write(begin + rank * part, length(rank), window.incoming(rank));
+      if (rank != me) results.write(begin + rank * part, length(rank), window.incoming(rank), false);
   }
 }
 
 void broadcast(Window& window, const Spans& spans, int root) {
   const Run run(spans);
   const size_t chunk = window.chunk_bytes();
+  window.stores().expect(run.bytes() / chunk);
   for (size_t begin = 0; begin < run.bytes(); begin += chunk) {
-    if (window.rank() == root) run.read(begin, chunk, window.outgoing());
+    if (window.rank() == root) put(window, run, begin, chunk);
     window.barrier();
-    if (window.rank() != root) run.write(begin, chunk, window.incoming(root));
+    if (window.rank() != root) run.write(begin, chunk, window.incoming(root), run.bytes() > kCachedPartBytes);
   }
 }
 
 void allgather(Window& window, const Spans& sent, const std::vector<Spans>& received) {
   const Run own(sent);
   const std::vector<Run> results = runs(received);
-  const size_t chunk = window.chunk_bytes();
-  for (size_t begin = 0, end = longest(results); begin < end; begin += chunk) {
-    own.read(begin, chunk, window.outgoing());
-    own.copy_to(results[window.rank()], begin, chunk);
+  const size_t chunk = window.chunk_bytes(), end = longest(results);
+  const bool is_large = end * window.size() > kCachedBytes;
+  window.stores().expect(end / chunk);
+  for (size_t begin = 0; begin < end; begin += chunk) {
+    put(window, own, begin, chunk);
+    own.copy_to(results[window.rank()], begin, chunk, is_large);
     window.barrier();
     for (int rank = 0; rank < window.size(); ++rank)
-      if (rank != window.rank()) results[rank].write(begin, chunk, window.incoming(rank));
+      if (rank != window.rank()) results[rank].write(begin, chunk, window.incoming(rank), is_large);
   }
 }
 
@@ -115,9 +128,10 @@ void reducescatter(Window& window, const std::vector<Spans>& sent, const Spans& 
   const Run results(received);
   const Lanes lanes(window);
   Reducer reducer(me, window.size(), parts[me], results, reduction);
+  window.stores().expect(longest(parts) / lanes.bytes);
   for (size_t begin = 0, end = longest(parts); begin < end; begin += lanes.bytes) {
     for (int rank = 0; rank < window.size(); ++rank)
-      if (rank != me) parts[rank].read(begin, lanes.bytes, window.outgoing() + lanes.at(me, rank));
+      if (rank != me) put(window, parts[rank], begin, lanes.bytes, lanes.at(me, rank));
     window.barrier();
     reducer(begin, lanes.bytes, [&](int rank) { return window.incoming(rank) + lanes.at(rank, me); });
   }
@@ -129,21 +143,27 @@ void alltoall(Window& window, const Spans& sent, const Spans& received) {
   size_t my_longest = 0;
   for (int rank = 0; rank < size; ++rank)
     if (rank != me) my_longest = std::max(my_longest, sent[rank].bytes);
-  if (sent[me].bytes) std::memcpy(received[me].data, sent[me].data, sent[me].bytes);
+  const bool is_large = Run(received).bytes() > kCachedBytes;
 
   // All ranks must pass the same number of barriers. They learn how many at the first.
-  for (size_t done = 0, longest = 1; done < longest; done += lanes.bytes) {
+  size_t done = 0;
+  for (size_t longest = 1; done < longest; done += lanes.bytes) {
     put_length(window, my_longest);
-    for (int rank = 0; rank < size; ++rank)
-      if (const size_t bytes = remaining(sent[rank].bytes, done, lanes.bytes); bytes && rank != me)
-        std::memcpy(window.outgoing() + lanes.at(me, rank), sent[rank].data + done, bytes);
+    for (int rank = 0; rank < size; ++rank) {
+      const size_t bytes = remaining(sent[rank].bytes, done, lanes.bytes);
+      char* const to = rank == me ? received[me].data + done : window.outgoing() + lanes.at(me, rank);
+      copy_bytes(to, sent[rank].data + done, bytes, rank == me ? is_large : window.stores().past_cache());
+    }
     window.barrier();
     for (int rank = 0; rank < size; ++rank) {
       longest = std::max<size_t>(longest, get_length(window, rank));
       if (const size_t bytes = remaining(received[rank].bytes, done, lanes.bytes); bytes && rank != me)
-        std::memcpy(received[rank].data + done, window.incoming(rank) + lanes.at(rank, me), bytes);
+        copy_bytes(received[rank].data + done, window.incoming(rank) + lanes.at(rank, me), bytes, is_large);
     }
+    if (!done) window.stores().expect((longest - 1) / lanes.bytes);
   }
+  if (done < sent[me].bytes)
+    copy_bytes(received[me].data + done, sent[me].data + done, sent[me].bytes - done, is_large);
 }
 
 void post_message(Window& window, std::string_view mine) {

@@ -3,8 +3,9 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <cstring>
 #include <vector>
+
+#include "collective/copy.h"
 
 namespace roundel {
 
@@ -33,16 +34,18 @@ class Run {
       done += length;
     }
   }
-  void read(size_t begin, size_t most, char* to) const {
+  void read(size_t begin, size_t most, char* to, bool past_cache) const {
     each(begin, most, [&](char* data, size_t at, size_t length) {
-      if (data != to + at) std::memcpy(to + at, data, length);
+      if (data != to + at) copy_bytes(to + at, data, length, past_cache);
     });
   }
-  void write(size_t begin, size_t most, const char* from) const {
-    each(begin, most, [&](char* data, size_t at, size_t length) { std::memcpy(data, from + at, length); });
+  void write(size_t begin, size_t most, const char* from, bool past_cache) const {
+    each(begin, most,
+         [&](char* data, size_t at, size_t length) { copy_bytes(data, from + at, length, past_cache); });
   }
-  void copy_to(const Run& other, size_t begin, size_t most) const {
-    other.each(begin, most, [&](char* data, size_t at, size_t length) { read(begin + at, length, data); });
+  void copy_to(const Run& other, size_t begin, size_t most, bool past_cache) const {
+    other.each(begin, most,
+               [&](char* data, size_t at, size_t length) { read(begin + at, length, data, past_cache); });
   }
 
  private:

@@ -123,6 +123,7 @@ void Window::barrier() {
   for (int rank = 0; rank < size_; ++rank)
     if (!wait_for(rank, timeout_seconds_))
       throw PeerLost("rank " + std::to_string(names_[rank]) + " stopped in the middle of a collective");
+  stores_.note_barrier();
 }
 
 void Window::abandon(const std::string& reason) {

@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "collective/stores.h"
+
 namespace roundel {
 
 // A rank died, gave up or stopped answering. The message names it.
@@ -38,6 +40,8 @@ class Window {
   char* outgoing() const { return buffer(rank_, turn_ + 1); }
   char* incoming(int rank) const { return buffer(rank, turn_); }
 
+  Stores& stores() { return stores_; }
+
   void arrive();
   // False when some rank has still not arrived after `seconds`.
   bool wait(double seconds);
@@ -61,6 +65,7 @@ class Window {
   double timeout_seconds_;
   char* memory_;
   uint32_t turn_ = 0;
+  Stores stores_;
 };
 
 }  // namespace roundel

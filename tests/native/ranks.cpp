@@ -144,7 +144,7 @@ void test_pod(int size, bool gives_reason) {
     Random random(size);
     for (int call = 0; call < 300; ++call) {
       if (random() % 2) trade_messages(window, random);
-      run_case(window, random, 20'000);
+      run_case(window, random, call % 30 ? 20'000 : 200'000);  // Both kinds of store are tried on a long one.
     }
     if (me == size - 1) return gives_reason ? window.abandon("tired") : absent_rank.store(me);
     try {

@@ -206,3 +206,25 @@ def reduce_a_burst():
 @pytest.mark.parametrize("layout", ["1x3", "3x1", "2x2"])
 def test_small_allreduces_that_happen_to_travel_together_give_the_same_bits(layout):
     assert all(on_ranks(layout, reduce_a_burst))
+
+
+def move_more_than_the_cache_holds():
+    """The lengths and addresses are odd, and the first large calls try both kinds of store."""
+    me, size, count = rd.rank(), rd.size(), 18_000_037
+    everyone = [torch.randint(256, (count + rank,), generator=torch.manual_seed(rank)).byte() for rank in range(size)]
+    assert rd.allgather(everyone[me][1:]).equal(torch.cat([each[1:] for each in everyone]))
+    assert rd.broadcast_(everyone[me].clone()[3:count], 1).equal(everyone[1][3:count])
+    doubled, splits = [each.repeat(2) for each in everyone], [2 * count - 999 * size] + [999] * (size - 1)
+    expected = torch.cat([each[: sum(splits)].split(splits)[me] for each in doubled])
+    assert rd.alltoall(doubled[me], splits)[0].equal(expected)
+    kept = [splits[-rank:] + splits[:-rank] for rank in range(size)]  # Each keeps nearly all.
+    expected = torch.cat([each[: sum(splits)].split(own)[me] for each, own in zip(doubled, kept, strict=True)])
+    assert rd.alltoall(doubled[me], kept[me])[0].equal(expected)
+    largest = torch.stack([each[:count] for each in everyone]).amax(0)
+    assert rd.allreduce(everyone[me][:count], op=rd.Max).equal(largest)
+    assert rd.reducescatter(everyone[me][:count], op=rd.Max).equal(largest.tensor_split(size)[me])
+
+
+@pytest.mark.parametrize("layout", ["1x2", "1x3"])
+def test_tensors_that_outgrow_the_cache_arrive_whole(layout):
+    on_ranks(layout, move_more_than_the_cache_holds, cores=4)
