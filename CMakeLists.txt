@@ -17,6 +17,7 @@ nanobind_add_module(_native NOMINSIZE
   csrc/collective/mesh.cpp
   csrc/collective/pack.cpp
   csrc/collective/pod.cpp
+  csrc/collective/products.cpp
   csrc/collective/reduce.cpp
   csrc/collective/window.cpp
   csrc/embedding/bindings.cpp

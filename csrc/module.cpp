@@ -1,6 +1,7 @@
 // roundel._native. Tensors cross as addresses and sizes: no framework header is needed, and a call costs
 // nanoseconds. The Python callers vouch for them.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -9,6 +10,7 @@
 #include "collective/mesh.h"
 #include "collective/pack.h"
 #include "collective/pod.h"
+#include "collective/products.h"
 
 namespace nb = nanobind;
 using namespace roundel;
@@ -111,6 +113,12 @@ void bind_collectives(nb::module_& module) {
       .value("min", Combine::min)
       .value("max", Combine::max)
       .value("product", Combine::product);
+  module.def(
+      "dot_products",
+      [](Dtype dtype, Address a, Address b, const std::vector<int64_t>& bounds) {
+        return dot_products(dtype, at<void>(a), at<void>(b), bounds);
+      },
+      NoGil());
   bind_transport(nb::class_<Window>(module, "Window"))
       .def(nb::init<int, int, std::vector<int>, size_t, double>())
       .def_static("file_bytes", &Window::file_bytes)

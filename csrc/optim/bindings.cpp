@@ -1,3 +1,4 @@
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 
 #include "optim/kernels.h"
@@ -20,6 +21,7 @@ template <> struct Raw<Adam> : RawStruct<Adam, float, float, float, float, float
 void bind_optimizers(nb::module_& module) {
   ROUNDEL_BIND(cpu);
   bind(cpu, "measure", cpu::measure);
+  bind(cpu, "tally", cpu::tally);
   ROUNDEL_BIND(simulated);
 #ifdef ROUNDEL_CUDA
   ROUNDEL_BIND(cuda);

@@ -78,7 +78,34 @@ void step_stretch(const Adam& adam, const Parameter& parameter, Stretch stretch)
 
 template <class Stored>
 ROUNDEL_VECTORISED void quantize_run(const Format format, Stored* values, uint32_t position, size_t count) {
-  for (size_t i = 0; i < count; ++i) values[i] = Stored(quantized(format, float(values[i]), position++));
+  const auto round_all = [&](bool is_stochastic) __attribute__((always_inline)) {
+    Format known = format;  // Rounding to the nearest then draws no bits.
+    known.is_stochastic = is_stochastic;
+    for (size_t i = 0; i < count; ++i) values[i] = Stored(quantized(known, float(values[i]), position++));
+  };
+  format.is_stochastic ? round_all(true) : round_all(false);
+}
+
+// Sizes are compared by their bits, in whose order infinity and NaN come last.
+template <class Stored>
+ROUNDEL_VECTORISED Tally tally_run(const Stored* values, int64_t count, float smallest, float largest) {
+  constexpr int32_t kInfinity = 0x7f800000;
+  const int32_t low = bit_cast<int32_t>(smallest), high = bit_cast<int32_t>(largest);
+  int32_t within = 0, small = 0, zero = 0, finite = 0, highest = 0;
+  uint32_t below_lowest = kInfinity - 1;
+  double total = 0;
+#pragma omp simd reduction(+ : within, small, zero, finite, total) reduction(min : below_lowest) \
+    reduction(max : highest)
+  for (int64_t i = 0; i < count; ++i) {
+    const int32_t bits = bit_cast<int32_t>(float(values[i])) & 0x7fffffff, size = bits & -(bits < kInfinity);
+    within += bits < high, small += bits < low, zero += bits == 0, finite += bits < kInfinity;
+    total += bit_cast<float>(size);
+    below_lowest = static_cast<uint32_t>(size - 1) < below_lowest ? size - 1 : below_lowest;
+    highest = size > highest ? size : highest;
+  }
+  return {double(within),          double(small), double(zero),
+          double(finite - zero),   total,         bit_cast<float>(below_lowest + 1),
+          bit_cast<float>(highest)};
 }
 
 // Each lane has its own sum, whatever the width of a vector. A float's sum stays short, and so accurate.
@@ -160,6 +187,19 @@ std::pair<double, float> measure(Place place, Dtype dtype, const std::vector<Val
   std::pair<double, float> all{0, 0};
   for (const auto& [squares, largest] : found) all = {all.first + squares, std::max(all.second, largest)};
   return all;
+}
+
+std::vector<Tally> tally(Place place, Dtype dtype, Values values, float smallest, float largest) {
+  const std::vector<Stretch> stretches = cut(std::vector{values});
+  std::vector<Tally> found(stretches.size());
+  with_stored(dtype, [&](auto stored) {
+    each_stretch(place, stretches, [&](size_t number) {
+      const auto [item, begin, end] = stretches[number];
+      found[number] =
+          tally_run(static_cast<decltype(stored)*>(values.data) + begin, end - begin, smallest, largest);
+    });
+  });
+  return found;
 }
 
 }  // namespace roundel::cpu

@@ -2,6 +2,7 @@
 // them.
 #pragma once
 
+#include <array>
 #include <utility>
 #include <vector>
 
@@ -25,6 +26,8 @@ struct Parameter {
   int64_t row_length;
 };
 
+using Tally = std::array<double, 7>;  // The fields of Tally in optim/kernels.py.
+
 #define ROUNDEL_DENSE_KERNELS                            \
   void adam(Place, Adam, const std::vector<Parameter>&); \
   void quantize(Place, Format, Dtype, const std::vector<Values>&);
@@ -35,6 +38,9 @@ ROUNDEL_DENSE_KERNELS
 // Gives the sum of the squares of values held within `limit`, and the largest size among them before that.
 // Neither depends on the threads or the instruction set.
 std::pair<double, float> measure(Place, Dtype, const std::vector<Values>&, float limit);
+
+// One for each run of the values.
+std::vector<Tally> tally(Place, Dtype, Values, float smallest, float largest);
 }  // namespace cpu
 
 // device.inc is built twice: for GPUs, and with loops in place of launches.

@@ -46,5 +46,8 @@ int main() {
     run(theirs, simulated::adam, simulated::quantize);
     if (ours != theirs || cpu::measure({1, 0, 0}, stored, {{ours[0].data(), count}}, INFINITY).second > 12)
       return std::printf("round %d differs\n", round), EXIT_FAILURE;
+    int64_t counted = 0;
+    for (const Tally& run : cpu::tally({1, 0, 0}, stored, {ours[0].data(), count}, 1, 13)) counted += run[0];
+    if (counted != count) return std::printf("round %d miscounts\n", round), EXIT_FAILURE;
   }
 }

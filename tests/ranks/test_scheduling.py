@@ -53,6 +53,19 @@ def test_collectives_of_different_kinds_may_share_a_name():
     assert on_ranks("1x2", share_a_name) == [[[2], [1, 1]]] * 2
 
 
+def start_without_waiting():
+    for turn in range(20):
+        for _ in range(turn):
+            rd.allgather_async(torch.ones(1))()
+        handle = rd.allgather_async(torch.tensor([turn]))
+        wait_until(lambda handle=handle: rd.poll(handle))
+        assert handle().tolist() == [turn] * 2
+
+
+def test_a_collective_runs_in_the_background_after_many_were_waited_for_at_once():
+    on_ranks("1x2", start_without_waiting)
+
+
 def change_the_input_early(release):
     if rd.rank():
         wait_until(release.exists)

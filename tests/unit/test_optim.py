@@ -5,6 +5,7 @@ import csv
 import io
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 import roundel.torch as rd
 from roundel import _native
 from roundel.comm import back_ends
+from roundel.comm.ops import adasum
 from roundel.optim import groups, kernels
 
 DEVICE = "cpu"  # The GPU's tests run these too.
@@ -274,3 +276,33 @@ def test_statistics_count_what_float16_would_lose(tmp_path):
     assert rows[0] == (0, "odd\tname", 8, 3 / 8, 1 / 8, 2 / 8, -30, 14, 16)
     logged = list(csv.DictReader(io.StringIO(log.read_text()), dialect="excel-tab"))
     assert len(logged) == 7 and logged[6] == {name: str(value) for name, value in rows[6]._asdict().items()}
+
+
+@settings(max_examples=40)
+@given(st.sampled_from([*DTYPES, torch.float64]), st.sampled_from([1, 7, 999, 300_001]), st.integers(0, 99))
+def test_sizes_are_tallied_as_numpy_counts_them(dtype, count, seed):
+    random = np.random.default_rng(seed)
+    drawn = random.normal(size=count) * 2.0 ** random.integers(-140, 20, count)
+    odd = random.choice([0, -0.0, math.inf, -math.inf, math.nan, 65504, 2.0**-24], count)
+    values = torch.tensor(np.where(random.random(count) < 0.2, odd, drawn)).to(DEVICE, dtype)
+    sizes = values.float().abs().cpu().numpy().astype(np.float64)
+    sized = sizes[np.isfinite(sizes) & (sizes > 0)]
+    counts = [(sizes < 65504).sum(), (sizes < 2.0**-24).sum(), (sizes == 0).sum(), len(sized)]
+    expected = [*counts, sized.sum(), sized.min(initial=math.inf), sized.max(initial=0)]
+    spaced = torch.stack([values, values], 1)[:, 0] if seed % 2 else values
+    assert kernels.tally(spaced, 2.0**-24, 65504) == pytest.approx(expected, rel=1e-9, abs=0)
+
+
+def test_a_large_quantized_tensor_can_be_changed_in_place():
+    (weight,) = parameters((300, 500))
+    rd.quantize(weight, rd.FloatFormat(8, 23, 127)).relu_().sum().backward()
+    assert torch.equal(weight.grad, (weight > 0).float())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_adasums_products_are_those_of_float64(dtype):
+    values, bounds = torch.randn(2, 2, 1000, dtype=dtype) * 1e25, [0, 0, 1, 17, 17, 1000]
+    runs = [pair.double().tensor_split(bounds[1:-1], 1) for pair in values]
+    expected = torch.tensor([[[a @ a, a @ b, b @ b] for a, b in each] for each in runs], dtype=torch.float64)
+    torch.testing.assert_close(adasum.products_on_cpu(list(map(tuple, values)), bounds), expected)
+    torch.testing.assert_close(adasum.products_in_torch(list(map(tuple, values.to(DEVICE))), bounds).cpu(), expected)

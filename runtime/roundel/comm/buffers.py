@@ -15,6 +15,7 @@ from collections import deque
 import numpy as np
 import torch
 
+_CPU = torch.device("cpu")
 _SMALLEST = 128 << 10
 _HUGE_PAGE = 2 << 20
 _OF_WIDTH = {1: "i1", 2: "i2", 4: "i4", 8: "i8", 16: "c16"}  # NumPy lacks some of torch's dtypes.
@@ -63,7 +64,7 @@ class _Pool:
             if time.monotonic() > self._next_trim:
                 with self._lock:
                     self._trim()
-            return torch.empty(shape, dtype=dtype, device="cpu")
+            return torch.empty(*shape or [()], dtype=dtype, device=_CPU)
         block = self._take(size)
         array = np.ndarray(shape, _OF_WIDTH[dtype.itemsize], block)
         weakref.finalize(array, self._returned.append, block).atexit = False

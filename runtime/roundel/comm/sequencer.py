@@ -32,6 +32,7 @@ from roundel.telemetry import block
 T = TypeVar("T")
 
 _LONGEST_BURST_SECONDS = 0.1
+_DOZE_SECONDS = 0.001
 _BYTES_PER_ROUND = 4 << 20
 _NO_NEWS = b""
 _STUCK = b" "  # No news either, and this rank has been blocked for so long that it expects none.
@@ -157,10 +158,17 @@ class Sequencer:
             self._wake.wait()
             self._let_a_burst_end()
             self._wake.clear()
-            with self._driving:
-                while self._submitted or self._pending:
-                    self._advance()
-            if self._closing:
+            is_last = self._closing
+            # A script that is driving wakes this thread again for whatever it leaves.
+            if (is_last or self._submitted or self._pending) and self._driving.acquire(is_last):
+                try:
+                    while self._submitted or self._pending:
+                        self._advance()
+                finally:
+                    self._driving.release()
+            else:  # The script waits at once for what it starts. Being woken for each call would only slow it.
+                time.sleep(_DOZE_SECONDS)
+            if is_last:
                 return
 
     def _let_a_burst_end(self) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from roundel.comm import buffers
 from roundel.optim import kernels
 
 
@@ -47,7 +48,7 @@ def check_seeded(seed: object, *formats: FloatFormat | None) -> None:
 
 
 def quantized(tensor: torch.Tensor, float_format: FloatFormat | None, *seeds: int) -> torch.Tensor:
-    copy = tensor.detach().clone()
+    copy = buffers.empty_like(tensor).copy_(tensor.detach())
     quantize_(copy, float_format, kernels.step_seed(*seeds))
     return copy
 
@@ -74,11 +75,8 @@ def exponent(size: float) -> int:
 def _top_size(tensor: torch.Tensor, deviations: float | None) -> float:
     """Of the finite values."""
     if deviations is None:
-        low, high = torch.stack(tensor.aminmax()).tolist()
-        if math.isfinite(low) and math.isfinite(high):
-            return float(max(-low, high))
-    sizes = tensor.abs().nan_to_num_(0, 0)
-    if deviations is None:
-        return float(sizes.max())
-    deviation, mean = torch.std_mean(sizes.double(), correction=0)
+        if not tensor.is_cpu and math.isfinite(largest := float(torch.linalg.vector_norm(tensor, math.inf))):
+            return largest
+        return kernels.tally(tensor, 0, 0).highest
+    deviation, mean = torch.std_mean(tensor.abs().nan_to_num_(0, 0).double(), correction=0)
     return float((mean + deviations * deviation).float())  # Unlike processors may differ in a double's last bits.

@@ -6,6 +6,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import repeat
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +23,19 @@ MOMENTS = frozenset([torch.float32, torch.bfloat16])
 Parameter = tuple[Tensor, Tensor, Tensor, Tensor]  # Weights, gradient, means and squares.
 
 _kind = operator.attrgetter("device", "dtype", "layout")
+_TALLIED_AT_ONCE = 1 << 22  # It bounds the temporary memory.
+
+
+class Tally(NamedTuple):
+    """Counts of values, by their sizes. The last four are of the sizes that are finite and not zero."""
+
+    below_largest: float
+    below_smallest: float
+    zero: float
+    sized: float
+    total: float
+    lowest: float
+    highest: float
 
 
 def step_seed(*numbers: int) -> int:
@@ -98,6 +112,19 @@ def measure(tensors: Sequence[Tensor], limit: float = math.inf) -> tuple[float, 
     return math.fsum(squares for squares, _ in found), max(largest for _, largest in found)
 
 
+def tally(tensor: Tensor, smallest: float, largest: float) -> Tally:
+    """Of a dense tensor with some values, as float32."""
+    if tensor.is_cpu and tensor.dtype in STORED:
+        values = _gapless(tensor)
+        entry = *_addresses([values]), values.numel()
+        runs = _native.cpu.tally(back_ends.place(tensor.device), DTYPES[tensor.dtype], entry, smallest, largest)
+    else:
+        chunks = tensor.reshape(-1).split(_TALLIED_AT_ONCE)
+        runs = torch.stack([_tally_in_torch(chunk, smallest, largest) for chunk in chunks]).tolist()
+    *sums, lowest, highest = zip(*runs, strict=True)
+    return Tally._make([*map(sum, sums), min(lowest), max(highest)])
+
+
 def check_stored(dtype: torch.dtype, user: str) -> None:
     if dtype not in STORED:
         raise ValueError(f"{user} takes float32, float16 or bfloat16, not {name_dtype(dtype)}")
@@ -111,6 +138,15 @@ def _measure_in_torch(tensors: list[Tensor], limit: float) -> tuple[float, float
     norms = torch._foreach_norm(tensors, 2, dtype=torch.promote_types(tensors[0].dtype, torch.float32))
     squares = math.fsum(norm * norm for norm in torch.stack(norms).tolist())
     return squares, largest or math.sqrt(squares)
+
+
+def _tally_in_torch(values: Tensor, smallest: float, largest: float) -> Tensor:
+    sizes = values.abs().float()
+    counts = [(sizes < largest).sum(), (sizes < smallest).sum(), (sizes == 0).sum()]
+    finite = sizes.nan_to_num_(0, 0)
+    lowest = finite.where(finite > 0, math.inf).min()
+    more = [finite.count_nonzero(), finite.sum(dtype=torch.float64), lowest, finite.max()]
+    return torch.stack([each.double() for each in (*counts, *more)])
 
 
 def _touched_rows(gradient: Tensor) -> Tensor:

@@ -13,8 +13,7 @@ import torch
 from roundel import telemetry
 from roundel.comm import engine
 from roundel.optim.formats import exponent
-
-_CHUNK = 1 << 22  # It bounds the temporary memory.
+from roundel.optim.kernels import tally
 
 
 class Row(NamedTuple):
@@ -75,21 +74,12 @@ class Statistics:
         return rows
 
     def _describe(self, step: int, name: str, gradient: torch.Tensor) -> Row:
-        values = (gradient.coalesce().values() if gradient.is_sparse else gradient).detach().reshape(-1)
-        tallies = []
-        for chunk in values.split(_CHUNK) if len(values) else [values.new_zeros(1)]:
-            sizes = chunk.abs().float()
-            counts = [(sizes < self._largest).sum(), (sizes < self._smallest).sum(), (sizes == 0).sum()]
-            finite = sizes.nan_to_num_(0, 0)
-            lowest = finite.where(finite > 0, math.inf).min()
-            more = [finite.count_nonzero(), finite.sum(dtype=torch.float64), lowest, finite.max()]
-            tallies.append(torch.stack([each.double() for each in (*counts, *more)]))
-        table, count = torch.stack(tallies).cpu(), max(len(values), 1)
-        within, small, zero, sized, total = table[:, :5].sum(0).tolist()
-        sizes = float(table[:, 5].min()), total / (sized or 1), float(table[:, 6].max())
-        low, mean, high = (exponent(float(size)) if sized else None for size in sizes)
-        shares = (count - within) / count, (small - zero) / count, zero / count
-        return Row(step, name, len(values), *shares, low, mean, high)
+        values = (gradient.coalesce().values() if gradient.is_sparse else gradient).detach()
+        found = tally(values if values.numel() else values.new_zeros(1), self._smallest, self._largest)
+        sizes, count = (found.lowest, found.total / (found.sized or 1), found.highest), max(values.numel(), 1)
+        low, mean, high = (exponent(size) if found.sized else None for size in sizes)
+        shares = (count - found.below_largest) / count, (found.below_smallest - found.zero) / count, found.zero / count
+        return Row(step, name, values.numel(), *shares, low, mean, high)
 
 
 def _known(exponents: Iterable[int | None]) -> list[float]:

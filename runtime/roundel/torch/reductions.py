@@ -53,7 +53,7 @@ def allreduce_(
     priority: int = 0,
 ) -> torch.Tensor:
     how = choose_reduction(average, op, prescale_factor, postscale_factor)
-    reductions.allreduce_now(process_set.group(), tensor, how, label(name), index(priority))
+    reductions.allreduce_one(process_set.group(), tensor, how, label(name), index(priority)).run()
     return tensor
 
 
@@ -71,7 +71,7 @@ def allreduce_async(
 ) -> Handle:
     """Ranks may start named collectives in any order. Unnamed ones pair up in the order of the calls."""
     how = choose_reduction(average, op, prescale_factor, postscale_factor)
-    return Handle(_in_place(copies([tensor]), how, process_set, name, priority).then(first))
+    return Handle(reductions.allreduce_one(process_set.group(), copies([tensor])[0], how, label(name), index(priority)))
 
 
 @eager
@@ -87,7 +87,7 @@ def allreduce_async_(
     priority: int = 0,
 ) -> Handle:
     how = choose_reduction(average, op, prescale_factor, postscale_factor)
-    return Handle(_in_place([tensor], how, process_set, name, priority).then(first))
+    return Handle(reductions.allreduce_one(process_set.group(), tensor, how, label(name), index(priority)))
 
 
 @eager

@@ -30,17 +30,22 @@ class Collective(Operation[T]):
     ) -> None:
         """`tensors` are all that `move` uses, bar those that it makes itself."""
         self._sequencer = group.sequencer
-        self._after: list[Callable[[Any], Any]] = []
+        self._after: tuple[Callable[[Any], Any], ...] = ()
         if tensors[0].is_cuda:
             launch, collect = group.cuda.prepare(announcement.title, tensors, move)
-            self._after.append(collect)
+            self._after = (collect,)
             Operation.__init__(self, announcement, launch)
         else:
             Operation.__init__(self, announcement, functools.partial(move, group.cpu))
 
     def then(self, convert: Callable[[T], Any]) -> "Collective[Any]":
         """Passes the result through `convert`, on the thread that waits for it."""
-        self._after.append(convert)
+        self._after += (convert,)
+        return self
+
+    def into(self: "Collective[Tensors]", written: Tensors, tensors: Tensors) -> "Collective[Tensors]":
+        """For one that gives `written`, which is `readable(tensors)`. It then gives `tensors`."""
+        self._after += (note_written if written is tensors else functools.partial(write_back, tensors=tensors),)
         return self
 
     def run(self) -> T:
@@ -63,8 +68,7 @@ class Collective(Operation[T]):
 
     def _deliver(self) -> T:
         while self._after:
-            self.result = self._after[0](self.result)
-            del self._after[0]
+            self.result, self._after = self._after[0](self.result), self._after[1:]
         return self.result
 
 
@@ -76,15 +80,19 @@ def readable(tensors: Tensors) -> Tensors:
     return tensors
 
 
+def note_written(tensors: Tensors) -> Tensors:
+    """Autograd cannot see what the kernels write."""
+    torch._C._increment_version(tensors)
+    return tensors
+
+
 def write_back(written: Tensors, tensors: Tensors) -> Tensors:
     """Completes a write to `tensors` that went to `readable(tensors)`."""
-    if written is not tensors:
-        for source, tensor in zip(written, tensors, strict=True):
-            if source.data_ptr() != tensor.data_ptr():
-                with torch.inference_mode():
-                    tensor.detach().copy_(source)
-    torch._C._increment_version(tensors)  # Autograd cannot see what the kernels write.
-    return tensors
+    for source, tensor in zip(written, tensors, strict=True):
+        if source.data_ptr() != tensor.data_ptr():
+            with torch.inference_mode():
+                tensor.detach().copy_(source)
+    return note_written(tensors)
 
 
 def snapshot(tensors: Tensors) -> list[torch.Tensor]:

@@ -14,7 +14,7 @@ from roundel.comm.errors import name_ranks
 from roundel.comm.group import Group
 from roundel.comm.matching import Announcement
 from roundel.comm.ops import parts
-from roundel.comm.ops.collective import Collective, readable, write_back
+from roundel.comm.ops.collective import Collective, readable
 from roundel.comm.ops.parts import Part
 from roundel.comm.ops.terms import Description, abridge, describe, tensor_terms
 from roundel.comm.transports.interfaces import Tensors, Transport
@@ -46,7 +46,7 @@ def broadcast(group: Group, tensors: Tensors, root: int, *, name: str = "", prio
         transport.broadcast(data, index)
         return data
 
-    return Collective(group, announcement, data, move).then(lambda written: write_back(written, tensors))
+    return Collective(group, announcement, data, move).into(data, tensors)
 
 
 def allgather(

@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,12 +17,14 @@ from roundel.comm.operation import Operation, Steps
 from roundel.comm.ops import arithmetic, parts
 from roundel.comm.ops.adasum import adasum
 from roundel.comm.ops.arithmetic import Arithmetic, ReduceOp, Reduction
-from roundel.comm.ops.collective import Collective, readable, write_back
+from roundel.comm.ops.collective import Collective, note_written, readable
 from roundel.comm.ops.parts import Part
 from roundel.comm.ops.terms import Description, describe, name_dtype, tensor_terms
 from roundel.comm.transports.interfaces import Finish, Tensors, Transport, complete
+from roundel.comm.transports.packing import flatten
 
 _SMALL_BYTES = 64 << 10
+_GIVE_WRITTEN = (lambda tensors: note_written(tensors)[0],)
 
 
 class _Plan(NamedTuple):
@@ -41,6 +44,17 @@ class _Work(NamedTuple):
     is_absent: bool  # This rank has joined.
 
 
+class _Direct(Collective[Tensors]):
+    """One call of the CPU's transport, in place."""
+
+    __slots__ = ()
+
+    def __init__(self, group: Group, plan: _Plan, rules: Arithmetic, tensors: Tensors) -> None:
+        Operation.__init__(self, plan.announcement, functools.partial(_move_whole, rules, tensors, tensors, group.cpu))
+        self._sequencer, self._after = group.sequencer, _GIVE_WRITTEN
+        self.kin = plan.kinship and (plan.kinship, tensors, tensors)
+
+
 def allreduce(
     group: Group, tensors: Tensors, how: Reduction, *, in_place: bool, name: str = "", priority: int = 0
 ) -> Collective[Tensors]:
@@ -51,22 +65,18 @@ def allreduce(
     if not in_place and (sent is tensors or all(tensor.is_contiguous() for tensor in tensors)):
         return _allreduce(group, plan, how, sent, [buffers.empty_like(tensor) for tensor in sent])
     if in_place:
-        return _allreduce(group, plan, how, sent, sent).then(lambda written: write_back(written, tensors))
+        return _allreduce(group, plan, how, sent, sent).into(sent, tensors)
     results = [torch.empty_like(tensor) for tensor in tensors]  # They keep a layout such as channels_last.
-    return _allreduce(group, plan, how, sent, readable(results)).then(lambda written: write_back(written, results))
+    return _allreduce(group, plan, how, sent, written := readable(results)).into(written, results)
 
 
-def allreduce_now(group: Group, tensor: torch.Tensor, how: Reduction, name: str, priority: int) -> None:
-    """Runs an allreduce in place. A small one is mostly Python, so this commonest of calls builds no Collective."""
+def allreduce_one(group: Group, tensor: torch.Tensor, how: Reduction, name: str, priority: int) -> Collective[Any]:
+    """In place, and gives the tensor. A small one is mostly Python, so this commonest of calls has a shorter way."""
     tensors = [tensor]
     plan = _plan("allreduce", name, how, priority, describe(tensors), group.size, group.pod_size)
-    if plan.shortcut and tensor.is_cpu and readable(tensors) is tensors:
-        move = functools.partial(_move_whole, plan.shortcut, tensors, tensors, group.cpu)
-        operation = Operation(plan.announcement, move)
-        operation.kin = plan.kinship and (plan.kinship, tensors, tensors)
-        write_back(group.sequencer.run(operation), tensors)
-    else:
-        allreduce(group, tensors, how, in_place=True, name=name, priority=priority).run()
+    if plan.shortcut and tensor.is_cpu and tensor.is_contiguous() and not tensor.requires_grad:
+        return _Direct(group, plan, plan.shortcut, tensors)
+    return allreduce(group, tensors, how, in_place=True, name=name, priority=priority).then(operator.itemgetter(0))
 
 
 def stand_in(group: Group, announcement: Announcement, device: torch.device) -> Collective[Tensors]:
@@ -136,9 +146,12 @@ def _begin(work: _Work, transport: Transport, part: Part) -> Finish:
     received = sent if all_received is all_sent else parts.select(all_received, part)
     rules = plan.arithmetic[sent[0].dtype]
     if how.op is ReduceOp.Adasum:
-        flat = rules.encode(sent)
-        adasum(group, transport, flat, [tensor.numel() for tensor in sent])
-        rules.decode(flat, received)
+        counts = [tensor.numel() for tensor in sent]
+        if rules.is_direct and len(sent) == 1:
+            adasum(group, transport, flatten(sent[0]), flatten(received[0]), counts)
+        else:
+            adasum(group, transport, flat := rules.encode(sent), flat, counts)
+            rules.decode(flat, received)
         return None
     staged = sent if rules.is_direct else [rules.encode(sent)]
     for tensor in staged if is_absent else ():

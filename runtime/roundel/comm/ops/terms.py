@@ -1,5 +1,6 @@
 """Checks the tensors of a collective, and puts what the ranks must agree on into words."""
 
+import functools
 import hashlib
 from collections.abc import Sequence
 
@@ -45,6 +46,7 @@ def tensor_terms(
     }
 
 
+@functools.cache
 def name_dtype(dtype: torch.dtype | None) -> str:
     return str(dtype).removeprefix("torch.")
 
