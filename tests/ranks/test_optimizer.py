@@ -1,7 +1,9 @@
 """DistributedOptimizer's arguments, each against one plain process that is given all the ranks' losses."""
 
 import copy
+import gc
 import itertools
+import threading
 
 import pytest
 import torch
@@ -333,6 +335,41 @@ def load_on_the_root_alone():
 
 def test_every_hyperparameter_and_all_state_arrive_and_no_weight_moves():
     on_ranks("1x2", load_on_the_root_alone)
+
+
+def stepped_adam(rank):
+    model = Model()
+    optimizer = torch.optim.Adam(model.parameters())
+    sum(each.sum() * (rank + 1) for each in model.parameters()).backward()
+    optimizer.step()
+    return optimizer, optimizer.state[model.words.weight]
+
+
+def overwrite_state():
+    for oddity in (None, "shared", "expanded", "hooked", "unpicklable", "another rate"):
+        (optimizer, state), loads, is_odd = stepped_adam(rd.rank()), [], rd.rank() == 2
+        if is_odd and oddity == "shared":
+            state["exp_avg_sq"] = state["exp_avg"]
+        elif is_odd and oddity == "expanded":
+            state["exp_avg"] = torch.zeros(()).expand_as(state["exp_avg"])
+        elif is_odd and oddity == "hooked":
+            optimizer.register_load_state_dict_post_hook(loads.append)
+        elif is_odd and oddity == "unpicklable":
+            state["lock"] = threading.Lock()
+        elif is_odd and oddity:
+            optimizer.param_groups[0]["lr"] = 9
+        rd.broadcast_optimizer_state(optimizer, 1)
+        torch.testing.assert_close(optimizer.state_dict(), stepped_adam(1)[0].state_dict(), rtol=0, atol=0)
+        is_in_place = optimizer.state_dict()["state"][0]["exp_avg"] is state["exp_avg"]
+        assert is_in_place == (not (is_odd and oddity)) and len(loads) == (is_odd and oddity == "hooked")
+    optimizer.param_groups[0]["lock"] = threading.Lock()
+    with pytest.raises(rd.HorovodInternalError, match=r"rank 1 could not pickle its state: .*lock"):
+        rd.broadcast_optimizer_state(optimizer, 1)
+    assert gc.isenabled()
+
+
+def test_state_that_differs_only_in_its_values_is_overwritten_where_it_is():
+    on_ranks("1x3", overwrite_state)
 
 
 def normalise_together():

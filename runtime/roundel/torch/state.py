@@ -1,12 +1,12 @@
 """Gives every rank one rank's model and optimizer."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
+from roundel.comm.errors import HorovodInternalError
+from roundel.comm.garbage import uncollected
 from roundel.comm.group import Group
 from roundel.comm.ops import moves, objects
 from roundel.comm.ops.notes import share
@@ -18,19 +18,10 @@ from roundel.optim.groups import parameters_of
 from roundel.torch.eager import eager
 from roundel.torch.optim.combined import Combined
 from roundel.torch.optim.sparse import SparseOptimizer
+from roundel.torch.outline import Outline
 from roundel.torch.table_handle import TableHandle
 
 _BROADCAST_BYTES = 64 << 20
-
-
-@dataclass(frozen=True)
-class _Blank:
-    """Stands for a tensor that travels apart from the pickle."""
-
-    shape: torch.Size
-    strides: tuple[int, ...]  # Fused optimizers assume that state is laid out as its parameter is.
-    dtype: torch.dtype
-    on_cuda: bool
 
 
 @eager
@@ -52,6 +43,7 @@ def broadcast_parameters(
 
 
 @eager
+@uncollected()
 def broadcast_optimizer_state(
     optimizer: torch.optim.Optimizer,
     root_rank: int,
@@ -67,37 +59,52 @@ def broadcast_optimizer_state(
             broadcast_optimizer_state(each, root_rank, model, process_set)
         return
     group = process_set.group()
-    is_root = group.index == moves.locate_root(group, root_rank)
-    parameters = parameters_of(optimizer)
-    sizes = abridge([[list(each.shape) for each in options["params"]] for options in optimizer.param_groups])
-    share(None, kind="broadcast_optimizer_state", group=group, optimizer=type(optimizer).__name__, parameters=sizes)
-    tensors: list[torch.Tensor] = []
-    gpu = next((each.device for each in parameters if each.is_cuda), "cuda")
-
-    def take_out(tensor: torch.Tensor) -> Any:
-        if tensor.layout is not torch.strided:
-            return tensor
-        tensors.append(tensor)
-        return _Blank(tensor.shape, torch.empty_like(tensor, device="meta").stride(), tensor.dtype, tensor.is_cuda)
-
-    def put_in(blank: _Blank) -> torch.Tensor:
-        device = gpu if blank.on_cuda else "cpu"
-        tensors.append(torch.empty_strided(blank.shape, blank.strides, dtype=blank.dtype, device=device))
-        return tensors[-1]
-
-    own = optimizer.state_dict()
+    root = moves.locate_root(group, root_rank)
+    is_root, parameters, own = group.index == root, parameters_of(optimizer), optimizer.state_dict()
     kept = {"state": own.pop("state")} if isinstance(optimizer, SparseOptimizer) else {}
-    outline = tree_map_only(torch.Tensor, take_out, own) if is_root else None
-    outline = objects.broadcast_object(group, outline, root_rank, name="optimizer state")
-    received = None if is_root else tree_map_only(_Blank, put_in, outline)
+    outline, tensors, digest, failure = None, list[torch.Tensor](), None, None
+    try:
+        if is_root or _loads_plainly(optimizer):
+            outline, tensors = Outline.of(own)
+            digest = outline.digest() if is_root or _are_apart([*parameters, *tensors]) else None
+    except Exception as error:  # It matters only on the root, and then every rank must hear of it.
+        failure = error
+    sizes = abridge([[list(each.shape) for each in options["params"]] for options in optimizer.param_groups])
+    terms = {"optimizer": type(optimizer).__name__, "parameters": sizes, "root": int(root_rank)}
+    said = share([digest, str(failure)[:500]], kind="broadcast_optimizer_state", group=group, joinable=False, **terms)
+    if said[root][0] is None:
+        message = f"broadcast_optimizer_state: rank {root_rank} could not pickle its state: {said[root][1]}"
+        raise HorovodInternalError(message) from failure
+    if any(theirs != said[root][0] for theirs, _ in said):
+        outline = objects.broadcast_object(group, outline, root_rank, name="optimizer state")
+    if digest == said[root][0]:  # Only the values can differ, and they need no second home.
+        _broadcast(group, tensors, root_rank, "optimizer state")
+        return
+    assert outline
+    received, tensors = outline.blank(next((each.device for each in parameters if each.is_cuda), "cuda"))
     _broadcast(group, tensors, root_rank, "optimizer state")
-    if received is not None:
-        groups = optimizer.param_groups  # The script may hold them, and `load_state_dict` makes new ones.
-        optimizer.load_state_dict({**received, **kept})
-        for held, loaded in zip(groups, optimizer.param_groups, strict=True):
-            held.update(loaded)
-        optimizer.param_groups = groups
-        _undo_casts(optimizer, parameters, received.get("state", {}))
+    groups = optimizer.param_groups  # The script may hold them, and `load_state_dict` makes new ones.
+    optimizer.load_state_dict({**received, **kept})
+    for held, loaded in zip(groups, optimizer.param_groups, strict=True):
+        held.update(loaded)
+    optimizer.param_groups = groups
+    _undo_casts(optimizer, parameters, received.get("state", {}))
+
+
+def _loads_plainly(optimizer: torch.optim.Optimizer) -> bool:
+    """Its state dict holds the very tensors that it uses, and loading one would only replace them."""
+    methods = (
+        getattr(getattr(optimizer, name), "__func__", None) is getattr(torch.optim.Optimizer, name)
+        for name in ("state_dict", "load_state_dict")
+    )
+    hooks = (held for name, held in vars(optimizer).items() if "state_dict" in name and name.endswith("_hooks"))
+    return all(methods) and not any(hooks)
+
+
+def _are_apart(tensors: list[torch.Tensor]) -> bool:
+    """Whether each can be overwritten with values of its own."""
+    is_expanded = any(0 in each.stride() for each in tensors if not each.is_contiguous())
+    return not is_expanded and len(set(map(torch.Tensor.data_ptr, tensors))) == len(tensors)
 
 
 def _broadcast(group: Group, tensors: list[torch.Tensor], root: int, name: str) -> None:
