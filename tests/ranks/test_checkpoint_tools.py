@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import roundel.torch as rd
-from roundel.checkpoint import export, manifest
+from roundel.checkpoint import export, manifest, rank_zero
 from tests.launch import on_ranks
 from tests.unit.test_manifests import roundel
 
@@ -106,3 +106,31 @@ def restore_from_mangled(directory):
 
 def test_a_mangled_checkpoint_is_passed_over_or_refused_and_never_half_loaded(tmp_path):
     on_ranks("1x1", restore_from_mangled, tmp_path / "run")
+
+
+def restore_with_each_file_damaged(directory):
+    rank_zero.CHUNK_BYTES = 256  # More files than are read at once.
+    model = nn.Linear(20, 20)
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.5)
+    model(torch.ones(20)).sum().backward()
+    optimizer.step()
+    checkpoints = rd.Checkpointer(directory, optimizer=optimizer)
+    _, newest = checkpoints.save(1), checkpoints.save(2)
+    paths = sorted(newest.glob("*.safetensors"))[:7]
+    assert len(paths) == 7
+    for path, position in zip(paths, [-1, 0, 7, 9, -1, 40, -1], strict=True):
+        sound = path.read_bytes()
+        rd.barrier()
+        if not rd.rank():
+            (damaged := bytearray(sound))[position] ^= 1
+            path.write_bytes(damaged)
+        assert rd.Checkpointer.load(directory, optimizer=optimizer) == 1
+        if not rd.rank():
+            path.write_bytes(sound)
+        assert rd.Checkpointer.load(directory, optimizer=optimizer) == 2
+    momentum = optimizer.state[model.weight]["momentum_buffer"]
+    assert momentum.equal(torch.ones(20, 20)) and momentum.untyped_storage().resizable()
+
+
+def test_damage_is_found_in_files_that_are_read_ahead(tmp_path):
+    on_ranks("1x2", restore_with_each_file_damaged, tmp_path)

@@ -18,6 +18,7 @@ from roundel.checkpoint.per_rank import PerRank, RandomState, Stateful
 from roundel.checkpoint.restoring import Listing, Objects, states
 from roundel.checkpoint.saver import Saver
 from roundel.checkpoint.snapshot import Snapshot
+from roundel.comm.garbage import uncollected
 from roundel.comm.ops.notes import share
 from roundel.optim.groups import parameters_of
 
@@ -177,6 +178,7 @@ class Checkpointer:
         self._was_stopped = True
         telemetry.await_stop()
 
+    @uncollected()
     def _snapshot(self, step: int, *, is_rehearsal: bool = False) -> Snapshot:
         if (step := operator.index(step)) < 0:
             raise ValueError(f"step is {step}, but it cannot be negative")

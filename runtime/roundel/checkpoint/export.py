@@ -1,20 +1,21 @@
-"""Reads a checkpoint outside any job, a file at a time: to verify it, or to write one object as a safetensors file."""
+"""Reads a checkpoint outside any job, in bounded memory: to verify it, or to write one object as safetensors."""
 
 import math
 import mmap
 import os
-from collections import Counter
+from collections import Counter, deque
 from pathlib import Path
 
 import torch
 
-from roundel.checkpoint import files
+from roundel.checkpoint import files, reading
 from roundel.checkpoint.manifest import (
     KEYS,
     ArrayEntry,
     Manifest,
     arrays_in,
     check_holds,
+    files_with,
     rows_by_slot,
     span,
 )
@@ -22,8 +23,8 @@ from roundel.checkpoint.manifest import (
 
 def verify(save: Path) -> None:
     contents = files.read_manifest(save)
-    for entry in contents["files"]:
-        files.read(save, entry, contents["arrays"])
+    with reading.in_turn(save, contents["files"], contents["arrays"]) as saved:
+        deque(saved, maxlen=0)
 
 
 def arrays_of(contents: Manifest, name: str) -> dict[int, ArrayEntry]:
@@ -70,10 +71,12 @@ def _blanks(contents: Manifest, name: str) -> dict[str, torch.Tensor]:
 
 def _fill(tensors: dict[str, torch.Tensor], save: Path, contents: Manifest, name: str) -> None:
     arrays, filled = arrays_of(contents, name), Counter[str]()
-    for entry in contents["files"]:
-        pieces = [piece for piece in entry["pieces"] if piece["array"] in arrays]
-        saved = files.read(save, entry, contents["arrays"]) if pieces else {}
-        for piece in pieces:
+    entries = files_with(contents, arrays)
+    with reading.in_turn(save, entries, contents["arrays"]) as read:
+        found = ((piece, saved) for entry, saved in zip(entries, read, strict=True) for piece in entry["pieces"])
+        for piece, saved in found:
+            if piece["array"] not in arrays:
+                continue
             array, values, rows = arrays[piece["array"]], saved[piece["key"]], span(piece)
             key = _key(array, name)
             if array.get("hashed"):

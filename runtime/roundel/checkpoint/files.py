@@ -7,15 +7,14 @@ import os
 import struct
 import zlib
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from concurrent import futures
 from pathlib import Path
 
-import safetensors.torch
 import torch
 
 from roundel.checkpoint import manifest, threads
-from roundel.checkpoint.manifest import ArrayEntry, DamagedError, FileEntry, Manifest, Piece
+from roundel.checkpoint.manifest import FileEntry, Manifest, Piece
 from roundel.comm.ops.terms import name_dtype
 from roundel.comm.transports.packing import as_bytes
 
@@ -26,37 +25,18 @@ def read_manifest(save: Path) -> Manifest:
     return manifest.load((save / manifest.NAME).read_bytes())
 
 
-def read(save: Path, entry: FileEntry, arrays: Sequence[ArrayEntry]) -> dict[str, torch.Tensor]:
-    """Each of the entry's pieces is there, with the shape and dtype that its array gives it."""
-    try:
-        with (save / entry["name"]).open("rb") as file:
-            data = file.read() if os.fstat(file.fileno()).st_size == entry["bytes"] else None
-    except FileNotFoundError as error:
-        raise DamagedError(f"{entry['name']} is missing") from error
-    if data is None or zlib.crc32(data) != entry["crc32"]:
-        raise DamagedError(f"{entry['name']} does not match its checksum")
-    try:
-        tensors = safetensors.torch.load(data)
-    except (safetensors.SafetensorError, KeyError) as error:
-        raise DamagedError(f"{entry['name']} cannot be read ({error})") from error
-    for piece in entry["pieces"]:
-        array, count = arrays[piece["array"]], len(manifest.span(piece))
-        tail, dtype = () if array["slots"] is None else array["shape"][1:], getattr(torch, array["dtype"])
-        expected = {piece["key"]: ((count, *tail), dtype.to_real() if dtype.is_complex else dtype)}
-        expected |= {piece["key"] + manifest.KEYS: ((count,), torch.int64)} if array.get("hashed") else {}
-        if any(
-            key not in tensors or (tensors[key].shape, tensors[key].dtype) != each for key, each in expected.items()
-        ):
-            raise DamagedError(f"{piece['key']} is not what the manifest describes")
-    return tensors
+@functools.cache
+def code_of(dtype: torch.dtype) -> str:
+    """Its name in a safetensors file."""
+    name = name_dtype(dtype)
+    return _SAFETENSORS_DTYPES.get(name, f"{name[0].upper()}{8 * dtype.itemsize}")
 
 
 def header(tensors: Mapping[str, torch.Tensor]) -> tuple[bytes, dict[str, slice]]:
     """Gives the start of a safetensors file, and in order the places of the tensors after it."""
     entries, places, end = {}, {}, 0
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):  # Each is then aligned.
-        dtype, places[name] = name_dtype(tensor.dtype), slice(end, end + tensor.nbytes)
-        code = _SAFETENSORS_DTYPES.get(dtype, f"{dtype[0].upper()}{8 * tensor.itemsize}")
+        code, places[name] = code_of(tensor.dtype), slice(end, end + tensor.nbytes)
         entries[name] = {"dtype": code, "shape": list(tensor.shape), "data_offsets": [end, end := end + tensor.nbytes]}
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 8)

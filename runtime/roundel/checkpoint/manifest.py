@@ -6,7 +6,7 @@ import operator
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, TypedDict, cast
 
 NAME = "manifest.json"
@@ -109,6 +109,10 @@ def rows_by_slot(manifest: Manifest) -> Counter[tuple[int, object]]:
     for piece in (piece for entry in manifest["files"] for piece in entry["pieces"]):
         rows[piece["array"], piece.get("slot")] += len(span(piece))
     return rows
+
+
+def files_with(manifest: Manifest, arrays: Container[int]) -> list[FileEntry]:
+    return [entry for entry in manifest["files"] if any(piece["array"] in arrays for piece in entry["pieces"])]
 
 
 def check_holds(manifest: Manifest, names: Iterable[str]) -> None:

@@ -82,7 +82,7 @@ class Saver:
             self.memory.release()
             return
         slot = self.memory.keep(contents, self._agree(snapshot), replacing_newest=replacing_newest)
-        self._unwritten = functools.partial(slot.read, snapshot.manifest(), snapshot.shards)
+        self._unwritten = functools.partial(slot.read, contents.manifest, snapshot.shards)
         if to_disk:
             self.catch_up()
 

@@ -23,6 +23,7 @@ from roundel.checkpoint import threads
 from roundel.checkpoint.manifest import Manifest
 from roundel.checkpoint.snapshot import Snapshot
 from roundel.checkpoint.tree import Array
+from roundel.comm.garbage import uncollected
 from roundel.comm.ops.terms import name_dtype
 from roundel.embedding.shard import Shard
 from roundel.telemetry import keeping
@@ -35,6 +36,7 @@ _ALIGNMENT = 64
 class Contents:
     """What a snapshot would put in a slot."""
 
+    @uncollected()
     def __init__(self, snapshot: Snapshot, rank: int) -> None:
         self.snapshot, self.tensors = snapshot, dict(_tensors(snapshot, rank))
         self.places: dict[str, tuple[int, str, list[int]]] = {}
@@ -47,8 +49,9 @@ class Contents:
             self.places[name] = self.end, name_dtype(tensor.dtype), list(tensor.shape)
             self.end += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
         shards = {path: _identify(shard) for path, shard in snapshot.shards.items()}
-        index = {"places": self.places, "shards": shards, "manifest": None if rank else snapshot.manifest()}
-        self.index = json.dumps(index).encode()
+        self.manifest = snapshot.manifest()
+        index = {"places": self.places, "shards": shards, "manifest": None if rank else self.manifest}
+        self.index = json.dumps(index, check_circular=False).encode()
 
     @property
     def size(self) -> int:

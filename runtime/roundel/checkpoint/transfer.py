@@ -1,14 +1,13 @@
 """Brings a checkpoint from rank 0 to every rank, in chunks of bounded size."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from roundel.checkpoint import files, tree
+from roundel.checkpoint import files, reading, tree
 from roundel.checkpoint.manifest import (
     KEYS,
     PER_RANK,
@@ -18,6 +17,7 @@ from roundel.checkpoint.manifest import (
     Manifest,
     Piece,
     check_holds,
+    files_with,
     rows_by_slot,
     span,
 )
@@ -53,12 +53,15 @@ def read(save: Path, states: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:
     loaded, targets = _make_targets(manifest, states)
     hashed = {index: each for index, each in targets.items() if isinstance(each, Shard) and each.layout.hashed}
     _check_room(manifest, hashed)
-    with contextlib.ExitStack() as replacing:
+    entries = files_with(manifest, targets)
+    dense = [_dense_places(entry["pieces"], targets) for entry in entries]
+    with contextlib.ExitStack() as stack:
         for shard in hashed.values():
-            replacing.enter_context(shard.replacing())
-        for entry in manifest["files"]:
-            if pieces := [piece for piece in entry["pieces"] if piece["array"] in targets]:
-                _deliver(pieces, functools.partial(files.read, save, entry, manifest["arrays"]), targets)
+            stack.enter_context(shard.replacing())
+        saved = stack.enter_context(reading.in_turn(save, entries, manifest["arrays"], dense))
+        for entry, places in zip(entries, dense, strict=True):
+            _deliver_shards(entry["pieces"], saved, targets)
+            _broadcast(list(places.values()))
     return manifest["step"], loaded
 
 
@@ -89,28 +92,30 @@ def _check_room(manifest: Manifest, hashed: Mapping[int, Shard]) -> None:
             raise CheckpointError(f"{manifest['arrays'][index]['path']}: {error}") from None
 
 
-def _deliver(
-    pieces: list[Piece], read_file: Callable[[], dict[str, torch.Tensor]], targets: Mapping[int, torch.Tensor | Shard]
-) -> None:
-    saved: dict[str, torch.Tensor] = {}
+def _dense_places(pieces: list[Piece], targets: Mapping[int, torch.Tensor | Shard]) -> reading.Saved:
+    return {
+        piece["key"]: flat(target)[piece["start"] : piece["stop"]]
+        for piece in pieces
+        if isinstance(target := targets.get(piece["array"]), torch.Tensor)
+    }
 
-    on_rank_zero(lambda: saved.update(read_file()), kind="checkpoint read")
-    dense = []
+
+def _deliver_shards(
+    pieces: list[Piece], files_read: Iterator[reading.Saved], targets: Mapping[int, torch.Tensor | Shard]
+) -> None:
+    """Rank 0 first takes the next file."""
+    saved: reading.Saved = {}
+    on_rank_zero(lambda: saved.update(next(files_read)), kind="checkpoint read")
     for piece in pieces:
-        target, values = targets[piece["array"]], saved.get(piece["key"])
+        target, values = targets.get(piece["array"]), saved.get(piece["key"])
         if isinstance(target, Shard) and target.layout.hashed:
             streams.write(target, [(piece.get("slot"), saved.get(piece["key"] + KEYS), values)], checked=False)
         elif isinstance(target, Shard):
             streams.write_run(target, span(piece), values)
-        else:
-            dense.append(flat(target)[piece["start"] : piece["stop"]])
-            if values is not None:
-                dense[-1].copy_(values)
-    _broadcast(dense)
 
 
 def _broadcast(tensors: list[torch.Tensor]) -> None:
-    for run in fuse(tensors, CHUNK_BYTES):
+    for run in fuse(tensors, CHUNK_BYTES) if engine.world().size > 1 else ():
         moves.broadcast(engine.world(), run, 0, name="checkpoint").run()
 
 
