@@ -49,7 +49,7 @@ def test_every_key_has_a_row_of_its_own_on_the_ranks_that_hold_it(plan, back_end
     keys = torch.stack([torch.arange(longest).where(torch.arange(longest) < rows, -1) for rows in plan.rows])
     for rank in range(plan.ranks):
         store = store_of(plan, rank, back_end)
-        index, bad = store.locate(Keys(keys.view(-1), len(keys), longest))
+        index, bad = store.kernels.locate_checking(Keys(keys.view(-1), len(keys), longest))
         assert bad == kernels.NONE_BAD and index[index != -1].tolist() == list(range(store.capacity))
         holders += (index >= 0).view_as(keys)
         for slot, rows in enumerate(plan.rows):
@@ -65,7 +65,7 @@ def test_the_first_key_outside_its_slot_is_found(plan, back_end, key, data):
     position = data.draw(st.integers(0, len(keys.values) - 1))
     keys.values[position:] = key
     store = store_of(plan, 0, back_end)
-    assert store.locate(keys)[1] == store.kernels.group(keys, with_index=True).bad == position
+    assert store.kernels.locate_checking(keys)[1] == store.kernels.group(keys, with_index=True).bad == position
 
 
 @given(

@@ -1,7 +1,9 @@
 """The kernels of csrc/embedding/, on contiguous tensors of one device."""
 
+import ctypes
+import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,17 +58,25 @@ class Kernels:
         packed = b"".join(_SLOT.pack(*slot, each.is_normal, each.centre, each.spread) for *slot, each in slots)
         self._slots = torch.frombuffer(bytearray(packed), dtype=torch.int64).to(device, copy=True)
         self._table = self._slots.data_ptr(), len(layout.rows), layout.ranks, rank, layout.hashed, padded, seed % 2**64
-
-    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        return buffers.empty_for(self._slots, *shape, dtype=dtype)
-
-    def locate(self, keys: Keys, directory: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
-        """Gives the index, and a tensor that holds what `Groups.bad` does."""
-        index, bad = self.empty(len(keys.values), dtype=torch.int64), self._slots.new_full((), NONE_BAD)
-        self._native.locate(
-            self._place(), self._table, _entries(directory), _keys(keys), index.data_ptr(), bad.data_ptr()
+        self._unread = self._slots.new_zeros(())
+        self._place = functools.partial(back_ends.place, device)
+        self.empty: Callable[..., torch.Tensor] = (
+            buffers.empty if self._slots.is_cpu else functools.partial(_empty_on, device)
         )
-        return index, bad
+
+    def locate(self, keys: Keys, directory: torch.Tensor | None, *, bad: int = 0) -> torch.Tensor:
+        """Gives the index."""
+        index, bad = self.empty(keys.values.numel(), dtype=torch.int64), bad or self._unread.data_ptr()
+        self._native.locate(self._place(), self._table, _entries(directory), _keys(keys), index.data_ptr(), bad)
+        return index
+
+    def locate_checking(self, keys: Keys) -> tuple[torch.Tensor, int]:
+        """For a fixed table. Also gives what `Groups.bad` holds, for which the host waits on a GPU."""
+        if self._slots.is_cpu:
+            here = ctypes.c_int64(NONE_BAD)
+            return self.locate(keys, None, bad=ctypes.addressof(here)), here.value
+        there = self._slots.new_full((), NONE_BAD)
+        return self.locate(keys, None, bad=there.data_ptr()), int(there)
 
     def initialise(self, keys: Keys, targets: torch.Tensor, out: torch.Tensor) -> None:
         self._native.initialise(self._place(), self._table, _keys(keys), targets.data_ptr(), _matrix(out))
@@ -168,8 +178,9 @@ class Kernels:
         self._native.group(*given, segments.data_ptr(), order.data_ptr(), numbers.data_ptr(), grouped)
         return figures
 
-    def _place(self) -> tuple[int, int, int]:
-        return back_ends.place(self._device)
+
+def _empty_on(device: torch.device, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device=device)
 
 
 def _address(tensor: torch.Tensor | None) -> int:

@@ -41,19 +41,18 @@ class Keys(NamedTuple):
 
 
 def read_keys(keys: torch.Tensor, offsets: torch.Tensor | None, slots: int, device: torch.device) -> Keys:
-    for name, tensor in (("keys", keys), ("offsets", keys if offsets is None else offsets)):
-        if not isinstance(tensor, torch.Tensor) or tensor.dtype not in (torch.int64, torch.int32):
-            raise TypeError(f"{name} must be an int64 or int32 tensor, not {getattr(tensor, 'dtype', type(tensor))}")
+    _check_type("keys", keys)
     if keys.numel() > MAX_KEYS:
         raise ValueError(f"a lookup takes {MAX_KEYS:,} keys at most, not {keys.numel():,}")
-    values = keys.to(device, torch.int64).contiguous().view(-1)
+    values = (keys if keys.dtype is torch.int64 and keys.device == device else keys.to(device, torch.int64)).ravel()
     if offsets is None:
-        if keys.dim() not in (2, 3) or keys.shape[1] != slots:
+        if len(shape := keys.shape) not in (2, 3) or shape[1] != slots:
             raise ValueError(
-                f"keys have shape {list(keys.shape)}, not [batch, {slots}] or [batch, {slots}, bag]. For ragged bags, "
+                f"keys have shape {list(shape)}, not [batch, {slots}] or [batch, {slots}, bag]. For ragged bags, "
                 "pass offsets."
             )
-        return Keys(values, keys.shape[0] * slots, keys.shape[2] if keys.dim() == 3 else 1)
+        return Keys(values, shape[0] * slots, shape[2] if len(shape) == 3 else 1)
+    _check_type("offsets", offsets)
     if keys.dim() != 1 or offsets.dim() != 1 or not 0 < len(offsets) <= MAX_KEYS or (len(offsets) - 1) % slots:
         raise ValueError(
             f"ragged bags take flat keys and batch * {slots} + 1 offsets, not shapes {list(keys.shape)} and "
@@ -62,6 +61,11 @@ def read_keys(keys: torch.Tensor, offsets: torch.Tensor | None, slots: int, devi
     if (offsets[0] != 0) | (offsets[-1] != len(keys)) | (offsets[1:] < offsets[:-1]).any():
         raise ValueError(f"offsets must rise from 0 to the number of keys, {len(keys)}")
     return Keys(values, len(offsets) - 1, 0, offsets.to(device, torch.int64, copy=True).contiguous())
+
+
+def _check_type(name: str, tensor: torch.Tensor) -> None:
+    if not isinstance(tensor, torch.Tensor) or tensor.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"{name} must be an int64 or int32 tensor, not {getattr(tensor, 'dtype', type(tensor))}")
 
 
 def weigh(keys: Keys, weights: torch.Tensor | None, *, mean: bool, padded: bool) -> torch.Tensor | None:

@@ -57,7 +57,7 @@ class Store:
         weakref.finalize(shard, report_sizes).atexit = False
         report_sizes()
 
-    def locate(self, keys: Keys) -> tuple[torch.Tensor, torch.Tensor]:
+    def locate(self, keys: Keys) -> torch.Tensor:
         return self.kernels.locate(keys, self.directory)
 
     def positions(self, slot: int, held: range) -> slice:
@@ -68,7 +68,7 @@ class Store:
     def check_room(self, keys: Keys) -> torch.Tensor | None:
         """Gives the rows of distinct keys, unless some are new. For a hashed table it is collective."""
         if self.directory is None:
-            return self.locate(keys)[0]
+            return self.locate(keys)
         index, new, _, held = self._find_new(keys)
         everyone = np.array(share(held.tolist(), kind="growth of a hashed table"))
         self.check_totals(np.where(np.array(self.layout.owners) == REPLICATED, everyone[0], everyone.sum(0)).tolist())
@@ -85,7 +85,7 @@ class Store:
     def claim(self, keys: Keys) -> torch.Tensor:
         """Gives the rows of distinct keys, which a hashed table adds if they are new."""
         if self.directory is None:
-            return self.locate(keys)[0]
+            return self.locate(keys)
         index, new, slots, held = self._find_new(keys)
         if len(new):
             self._reserve(self.used + len(new))
@@ -156,7 +156,7 @@ class Store:
     def _find_new(self, keys: Keys) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, Counts]:
         """Gives the index, the positions and slots of the keys that are missing, and `held` with them added."""
         assert keys.offsets is not None
-        index, _ = self.locate(keys)
+        index = self.locate(keys)
         new = (index == MISSING).nonzero().view(-1)
         slots = (torch.searchsorted(keys.offsets, new, right=True) - 1) % len(self.held)
         return index, new, slots, self.held + np.bincount(slots.cpu().numpy(), minlength=len(self.held))

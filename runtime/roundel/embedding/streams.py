@@ -152,8 +152,9 @@ def _read_fixed(shard: Shard, step: int, world: Group) -> Iterator[Rows]:
         for keys in (range(at, min(at + step, count)) for at in range(0, count, step)):
             mine = keys[:0] if rank and layout.owners[slot] == REPLICATED else layout.held(rank, slot, keys)
             parts, counts = _to_rank_zero(world, shard.values[shard.store.positions(slot, mine)])
-            values = buffers.empty_like(parts)
-            for sender, part in enumerate(parts.split(counts)):
+            is_in_order = max(counts) == len(parts)  # One rank has them all.
+            values = parts if is_in_order else buffers.empty_like(parts)
+            for sender, part in enumerate(() if is_in_order else parts.split(counts)):
                 if len(part):
                     theirs = layout.held(sender, slot, keys)
                     values[theirs.start - keys.start :: theirs.step] = part

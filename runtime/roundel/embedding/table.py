@@ -98,15 +98,15 @@ class Table:
         """
         kernels = self.store.kernels
         if self.is_direct:
-            source, (index, found_bad) = self.shard.values, self.store.locate(keys)
-            groups = kernels.group(keys, with_index=False) if tracked else None
-            if complaint := self._complain(keys, groups.bad if groups else int(found_bad)):
-                raise IndexError(complaint)
+            source, groups = self.shard.values, kernels.group(keys, with_index=False) if tracked else None
+            index, bad = (self.store.locate(keys), groups.bad) if groups else kernels.locate_checking(keys)
+            if bad != NONE_BAD:
+                raise IndexError(self._complain(keys, bad))
         else:
             groups = kernels.group(keys, with_index=True)
             assert groups.numbers is not None
             source, index = self._fetch(groups, self._complain(keys, groups.bad), training), groups.numbers
-        bags = keys._replace(values=index) if pooled else Keys(index, len(index), 1)
+        bags = Keys(index, *keys[1:]) if pooled else Keys(index, index.numel(), 1)
         output = kernels.sum_bags(source, bags, weights, kernels.empty(*shape, self.dim, dtype=self.output_dtype))
         return output, self.way_back(keys, weights, groups, pooled=pooled) if tracked else None
 
@@ -267,7 +267,7 @@ class Table:
 
     def _serve(self, keys: Keys, training: bool, out: torch.Tensor | None = None) -> torch.Tensor:
         kernels, count = self.store.kernels, len(keys.values)
-        index, _ = self.store.locate(keys)
+        index = self.store.locate(keys)
         out = kernels.empty(count, self.dim, dtype=self.output_dtype) if out is None else out
         if not (training and self.layout.hashed):
             return kernels.sum_bags(self.shard.values, Keys(index, count, 1), None, out)
