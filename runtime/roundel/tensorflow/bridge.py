@@ -67,10 +67,15 @@ def cross(
 
 
 def collective(
-    prepare: Callable[[Tensors], Collective[Any]], inputs: Sequence[tf.Tensor], results: Sequence[Spec], *, named: bool
+    prepare: Callable[[Tensors], Collective[Any]],
+    inputs: Sequence[tf.Tensor],
+    specs: Callable[[], Sequence[Spec]],
+    *,
+    named: bool,
 ) -> list[tf.Tensor]:
     """In a graph a named one only starts in its turn, so ranks may have written theirs in different orders."""
-    if not named or tf.executing_eagerly():
+    results = () if (is_eager := tf.executing_eagerly()) else specs()
+    if not named or is_eager:
         return cross(lambda tensors: prepare(tensors).run(), inputs, results)
     # Waiting on a queue takes none of TensorFlow's threads, of which there may be just one.
     with tf.init_scope(), tf.device("CPU"):
@@ -103,7 +108,7 @@ def differentiable(
     inputs: Sequence[tf.Tensor],
 ) -> list[tf.Tensor]:
     """`forward` reads `inputs`. From its results and their gradients, `backward` gives those of the first inputs."""
-    if tf.executing_eagerly() and not record.could_possibly_record():
+    if is_unwatched():
         return forward()
 
     def with_gradient(*_: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
@@ -117,6 +122,11 @@ def differentiable(
         return results, gradient
 
     return list(tf.custom_gradient(with_gradient)(*inputs))
+
+
+def is_unwatched() -> bool:
+    """Neither a graph nor a tape will ask for the shape or the gradient of what runs now."""
+    return tf.executing_eagerly() and not record.could_possibly_record()
 
 
 def is_fractional(tensor: tf.Tensor) -> bool:

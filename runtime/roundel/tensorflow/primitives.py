@@ -9,10 +9,10 @@ from roundel.comm import buffers, engine
 from roundel.comm.arguments import check_linear, gradient_of
 from roundel.comm.ops import moves, reductions
 from roundel.comm.ops.arithmetic import ReduceOp, Reduction
-from roundel.comm.ops.collective import Collective, snapshot
+from roundel.comm.ops.collective import Collective
 from roundel.comm.process_sets import ProcessSet
 from roundel.comm.transports.interfaces import Tensors
-from roundel.tensorflow.bridge import Spec, collective, differentiable, is_fractional
+from roundel.tensorflow.bridge import Spec, collective, differentiable, is_fractional, is_unwatched
 
 _AVERAGE = Reduction(ReduceOp.Average)
 
@@ -27,7 +27,7 @@ def allreduce(tensors: Values, how: Reduction, members: ProcessSet, name: str) -
         check_linear("allreduce", how)
         return allreduce(_filled(gradients, tensors), how, members, gradient_of(name))
 
-    return _run(prepare, tensors, [Spec(each.dtype, each.shape) for each in tensors], name, backward)
+    return _run(prepare, tensors, lambda: list(map(_like, tensors)), name, backward)
 
 
 def reducescatter(tensors: Values, how: Reduction, members: ProcessSet, name: str) -> list[tf.Tensor]:
@@ -41,13 +41,17 @@ def reducescatter(tensors: Values, how: Reduction, members: ProcessSet, name: st
     def share(rows: int | None) -> int | None:
         return None if rows is None else rows // group.size + (group.index < rows % group.size)
 
-    specs = [with_rows(each, share(each.shape[0] if each.shape.rank else None)) for each in tensors]
+    def specs() -> list[Spec]:
+        return [with_rows(each, share(each.shape[0] if each.shape.rank else None)) for each in tensors]
+
     return _run(
         lambda sent: reductions.reducescatter(members.group(), sent, how, name=name), tensors, specs, name, backward
     )
 
 
 def allgather(tensors: Values, members: ProcessSet, name: str) -> list[tf.Tensor]:
+    needs_starts = not is_unwatched()
+
     def prepare(sent: Tensors) -> Collective[Tensors]:
         group = members.group()
         gather = moves.allgather(group, sent, name=name)
@@ -55,7 +59,7 @@ def allgather(tensors: Values, members: ProcessSet, name: str) -> list[tf.Tensor
         def with_starts(gathered: Tensors) -> Tensors:
             return [*gathered, torch.tensor([sum(rows[: group.index]) for rows in moves.gathered_rows(gather.notes)])]
 
-        return gather.then(with_starts)
+        return gather.then(with_starts) if needs_starts else gather
 
     def backward(results: Values, gradients: Values) -> Values:
         means = allreduce(_filled(gradients[:-1], results[:-1]), _AVERAGE, members, gradient_of(name))
@@ -65,8 +69,10 @@ def allgather(tensors: Values, members: ProcessSet, name: str) -> list[tf.Tensor
             for mean, start, mine in zip(means, starts, tensors, strict=True)
         ]
 
-    specs = [*(with_rows(each, None) for each in tensors), Spec(tf.int64, [len(tensors)])]
-    return _run(prepare, tensors, specs, name, backward)[:-1]
+    def specs() -> list[Spec]:
+        return [*(with_rows(each, None) for each in tensors), Spec(tf.int64, [len(tensors)])]
+
+    return _run(prepare, tensors, specs, name, backward)[: len(tensors)]
 
 
 def broadcast(tensors: Values, root: int, members: ProcessSet, name: str) -> list[tf.Tensor]:
@@ -74,14 +80,25 @@ def broadcast(tensors: Values, root: int, members: ProcessSet, name: str) -> lis
     is_root = engine.placement().rank == root
 
     def prepare(sent: Tensors) -> Collective[Tensors]:
-        copies = snapshot(sent) if is_root else [buffers.empty_like(each) for each in sent]
-        return moves.broadcast(members.group(), copies, root, name=name)
+        return moves.broadcast(members.group(), [buffers.empty_like(each) for each in sent], root, name=name)
+
+    def send(sent: Tensors) -> Collective[Tensors]:
+        return moves.broadcast(members.group(), sent, root, name=name).then(lambda _: [torch.empty(0)])
+
+    def forward() -> list[tf.Tensor]:
+        if not is_root:
+            return collective(prepare, tensors, lambda: list(map(_like, tensors)), named=bool(name))
+        done = collective(send, tensors, lambda: [Spec(tf.float32)], named=bool(name))
+        if tf.executing_eagerly():  # A tensor never changes, so the root needs no copy of its own.
+            return list(tensors)
+        with tf.control_dependencies(done):
+            return [tf.identity(each) for each in tensors]
 
     def backward(_: Values, gradients: Values) -> Values:
         means = allreduce(_filled(gradients, tensors), _AVERAGE, members, gradient_of(name))
         return means if is_root else [tf.zeros_like(each) for each in means]
 
-    return _run(prepare, tensors, [Spec(each.dtype, each.shape) for each in tensors], name, backward)
+    return differentiable(forward, backward, tensors)
 
 
 def alltoall(tensor: tf.Tensor, splits: tf.Tensor | None, members: ProcessSet, name: str) -> list[tf.Tensor]:
@@ -96,18 +113,24 @@ def alltoall(tensor: tf.Tensor, splits: tf.Tensor | None, members: ProcessSet, n
         back, _ = alltoall(_filled(gradients[:1], results[:1])[0], results[1], members, gradient_of(name))
         return [tf.concat([back, tf.zeros_like(tensor[tf.shape(back)[0] :], back.dtype)], 0)]
 
-    specs = [with_rows(tensor, None), Spec(tf.int32, [members.group().size])]
+    def specs() -> list[Spec]:
+        return [with_rows(tensor, None), Spec(tf.int32, [members.group().size])]
+
     return _run(prepare, [tensor] if splits is None else [tensor, splits], specs, name, backward)
 
 
 def _run(
     prepare: Callable[[Tensors], Collective[Tensors]],
     inputs: Values,
-    specs: Sequence[Spec],
+    specs: Callable[[], Sequence[Spec]],
     name: str,
     backward: Callable[[Values, Values], Values],
 ) -> list[tf.Tensor]:
     return differentiable(lambda: collective(prepare, inputs, specs, named=bool(name)), backward, inputs)
+
+
+def _like(tensor: tf.Tensor) -> Spec:
+    return Spec(tensor.dtype, tensor.shape)
 
 
 def with_rows(tensor: tf.Tensor, rows: int | None) -> Spec:
