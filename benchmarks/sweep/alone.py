@@ -50,7 +50,7 @@ def on_tensors(label: str, rows: int) -> Iterator[Case]:
     yield Case(f"SyncBatchNorm, {label}", steps[0], None, steps[1])
 
     table, keys = rd.ShardedEmbedding([rows], 97), torch.randint(rows, (rows // 3, 1))
-    stock, lookup = nn.Embedding(rows, 97).requires_grad_(False), torch.no_grad()(table)
+    stock, lookup = nn.Embedding(rows, 97).requires_grad_(False), table.requires_grad_(False)
     some = functools.partial(torch.empty_like(values[: len(keys)]).copy_, values[: len(keys)])
     yield Case(f"a table's lookup alone, {label}", lambda: lookup(keys), ("Embedding", lambda: stock(keys)), some)
     yield Case(f"a table's gather(), {label}", table.gather, None, copy)

@@ -53,10 +53,16 @@ def of_a_model(api: Any, layers: int, width: int) -> Iterator[Case]:
         for handle in [api.allreduce_async_(each, name=str(number)) for number, each in enumerate(tensors)]:
             api.synchronize(handle)
 
+    def resume() -> None:
+        if api.rank():
+            optimizer.state.clear()
+        api.broadcast_optimizer_state(optimizer, 0)
+
     yield "allreduce_async_ of each tensor", one_by_one, size
     yield "grouped_allreduce", lambda: api.grouped_allreduce(tensors), size
     yield "broadcast_parameters", lambda: api.broadcast_parameters(model.state_dict(), 0), size
     yield "broadcast_optimizer_state", lambda: api.broadcast_optimizer_state(optimizer, 0), 2 * size
+    yield "optimizer state to a new rank", resume, 2 * size
     yield "elastic commit", state.commit, 3 * size
 
 
@@ -67,8 +73,13 @@ def in_tensorflow(api: Any, count: int) -> Iterator[Case]:
     calls = {"allreduce": api.allreduce, "allgather": api.allgather, "broadcast": lambda each: api.broadcast(each, 0)}
     for name, call in calls.items():
         yield f"TensorFlow {name}, eager", functools.partial(call, values), 4 * count
-        graph = tf.function(call, autograph=False).get_concrete_function(values)
+        graph = tf.function(_of_one_argument(call), autograph=False).get_concrete_function(values)
         yield f"TensorFlow {name}, graph", functools.partial(graph, values), 4 * count
+
+
+def _of_one_argument(call: Callable[..., object]) -> Callable[[object], object]:
+    """TensorFlow would spend 4 ms of each run binding the others to their defaults."""
+    return lambda tensor: call(tensor)
 
 
 def cases(api: Any, framework: str) -> Iterator[Case]:
