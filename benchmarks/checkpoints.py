@@ -1,7 +1,6 @@
 """The pause for a save, the speed at which a large table reaches the disk, and the cost of counting a step."""
 
 import os
-import re
 import statistics
 import sys
 import tempfile
@@ -58,15 +57,12 @@ def pauses(folder: Path) -> harness.Timings:
 
 
 def table(folder: Path, gigabytes: int) -> harness.Timings:
-    def resident(field: str) -> int:
-        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
-
     checkpoints = rd.Checkpointer(folder, table=rd.ShardedEmbedding([gigabytes * GIGABYTE // 256], 64))
     rd.barrier()
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
-    before, start = resident("VmRSS"), time.perf_counter()
+    before, start = harness.resident_bytes("VmRSS"), time.perf_counter()
     checkpoints.save(1)
-    return {"seconds": time.perf_counter() - start, "extra": resident("VmHWM") - before}
+    return {"seconds": time.perf_counter() - start, "extra": harness.resident_bytes("VmHWM") - before}
 
 
 def disk_seconds(folder: Path, gigabytes: int) -> float:

@@ -3,10 +3,8 @@
 import dataclasses
 import itertools
 import os
-import re
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -114,21 +112,18 @@ def measure(library: str) -> None:
 
 def measure_memory(rows: str, batch: str, hashed: str) -> None:
     """In units of a million bytes: this rank's share of the weights and of Adagrad's sums, and its peak growth."""
-
-    def status(field: str) -> float:
-        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
-
     api, case = (
         peers.connect("roundel"),
         Case(int(batch) // RANKS, "uniform", "Adagrad", int(rows), hashed=hashed == "True"),
     )
     as_step(*with_roundel(Case(8, rows=8), draw_batches(Case(8, rows=8))))()  # torch imports much at a first step.
-    before = status("VmRSS")
+    before = harness.resident_bytes("VmRSS")
     keys = torch.arange(api.rank(), case.rows, RANKS)[:, None, None].expand(-1, SLOTS, 1)
     table, _, optimizer = with_roundel(case, [keys[:1]])
     for some in keys.split(case.batch):  # Every row is trained.
         as_step(table, [some], optimizer)()
-    harness.report({"share": 2 * case.rows * SLOTS * case.dim * 4 / RANKS / 1e6, "peak": status("VmHWM") - before})
+    growth = harness.resident_bytes("VmHWM") - before
+    harness.report({"share": 2 * case.rows * SLOTS * case.dim * 4 / RANKS / 1e6, "peak": growth / 1e6})
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ _LINE, _LEFT, _OCTAVE = 14, 400, 44  # Pixels: of a row, before a speed-up of 1,
 def on_ranks(framework: str) -> list[tuple[str, float, str, float | None, float]]:
     rivals = {"Roundel": peers.ROUNDEL, "Horovod": [peers.HOROVOD_GLOO[1], *peers.HOROVOD_MPI[2:]]}
     env = {"FRAMEWORK": framework, "TF_NUM_INTRAOP_THREADS": "1", **harness.TUNED_ALLOCATOR}
-    ours, theirs = peers.race("sweep.calls", rivals, (1, 2), env, rounds=1).values()
+    ours, theirs = peers.race("sweep.calls", rivals, (1, 2), env).values()
     names = [name for name in ours if not name.startswith("floor")]
     return [(name, ours[name], "Horovod", theirs[name], ours[f"floor of {name}"]) for name in names]
 

@@ -1,17 +1,16 @@
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.ranks import test_run
+
 ROOT = Path(__file__).parents[2]
 
 
 def run(*arguments):
-    done = subprocess.run(
-        [Path(sys.executable).with_name("roundel"), "run", *arguments], cwd=ROOT, capture_output=True, text=True
-    )
+    done = test_run.run(*arguments, cwd=ROOT)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

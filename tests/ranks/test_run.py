@@ -31,8 +31,8 @@ def python(script, workers=2, processes=2):
     return ["--workers", str(workers), "--processes", str(processes), "--", "python", "-c", textwrap.dedent(script)]
 
 
-def run(*words):
-    return subprocess.run([ROUNDEL, "run", *words], capture_output=True, text=True, errors="replace")
+def run(*words, cwd=None):
+    return subprocess.run([ROUNDEL, "run", *words], cwd=cwd, capture_output=True, text=True, errors="replace")
 
 
 @pytest.fixture
@@ -191,12 +191,12 @@ def test_a_child_that_a_rank_leaves_behind_neither_holds_up_the_job_nor_survives
 
 
 def listening(pid):
-    """The local addresses, in the kernel's hexadecimal, on which a process listens."""
+    """The local addresses and ports, in the kernel's hexadecimal, on which a process listens."""
     sockets = {str(link.readlink()) for link in Path(f"/proc/{pid}/fd").iterdir() if link.exists()}
     rows = [
         line.split() for table in ("tcp", "tcp6") for line in Path(f"/proc/net/{table}").read_text().splitlines()[1:]
     ]
-    return [row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
+    return [row[1].split(":") for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
 
 
 def test_a_local_run_exports_metrics_and_listens_on_loopback_only(start):
@@ -223,7 +223,7 @@ def test_a_local_run_exports_metrics_and_listens_on_loopback_only(start):
         "roundel_step_seconds_count": 4,
     }
     assert {name: values[name] for name in expected} == expected
-    assert {address for pair in pids.values() for pid in pair for address in listening(pid)} == {"0100007F"}
+    assert {address for pair in pids.values() for pid in pair for address, _ in listening(pid)} == {"0100007F"}
 
 
 FLAKY = """

@@ -9,11 +9,10 @@ import resource
 import socket
 import subprocess
 import urllib.request
-from pathlib import Path
 
 from roundel.agent.server import MOST_CONNECTIONS
 from tests.launch import wait_until
-from tests.ranks.test_run import ROUNDEL
+from tests.ranks.test_run import ROUNDEL, listening
 
 SCRIPT = """
 import os, time, roundel.telemetry as telemetry
@@ -34,9 +33,7 @@ REQUESTS = [
 
 
 def ports_of(pid):
-    sockets = {str(each.readlink()) for each in Path(f"/proc/{pid}/fd").iterdir() if each.exists()}
-    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
-    return [int(row[1][-4:], 16) for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
+    return [int(port, 16) for _, port in listening(pid)]
 
 
 def mangled(draw):
