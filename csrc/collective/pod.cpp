@@ -151,6 +151,7 @@ void alltoall(Window& window, const Spans& sent, const Spans& received) {
     put_length(window, my_longest);
     for (int rank = 0; rank < size; ++rank) {
       const size_t bytes = remaining(sent[rank].bytes, done, lanes.bytes);
+      if (!bytes) continue;
       char* const to = rank == me ? received[me].data + done : window.outgoing() + lanes.at(me, rank);
       copy_bytes(to, sent[rank].data + done, bytes, rank == me ? is_large : window.stores().past_cache());
     }

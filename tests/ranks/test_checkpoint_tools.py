@@ -124,6 +124,8 @@ def restore_with_each_file_damaged(directory):
         if not rd.rank():
             (damaged := bytearray(sound))[position] ^= 1
             path.write_bytes(damaged)
+            with pytest.raises(rd.CheckpointError, match=f"{path.name} does not match its checksum"):
+                export.verify(newest)
         assert rd.Checkpointer.load(directory, optimizer=optimizer) == 1
         if not rd.rank():
             path.write_bytes(sound)

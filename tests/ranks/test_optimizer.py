@@ -368,6 +368,29 @@ def overwrite_state():
     assert gc.isenabled()
 
 
+class Drawing(torch.optim.SGD):
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        self.rate = float(self.param_groups[0]["lr"])
+
+
+def send_derived_state():
+    for seeds in (None, [0, 0], [0, 1]):
+        optimizer = Drawing([weight := nn.Parameter(torch.ones(1))], lr=torch.tensor(1.0 + rd.rank()))
+        optimizer.rate = 1.0 + rd.rank()
+        if seeds:
+            optimizer.state[weight]["draws"] = torch.Generator().manual_seed(seeds[rd.rank()])
+            torch.rand(rd.rank(), generator=optimizer.state[weight]["draws"])
+        rd.broadcast_optimizer_state(optimizer, 0)
+        assert optimizer.rate == 1
+        if seeds:
+            assert optimizer.state[weight]["draws"].get_state().equal(torch.Generator().manual_seed(0).get_state())
+
+
+def test_objects_within_the_state_and_what_is_derived_from_it_follow_the_root():
+    on_ranks("1x2", send_derived_state)
+
+
 def test_state_that_differs_only_in_its_values_is_overwritten_where_it_is():
     on_ranks("1x3", overwrite_state)
 

@@ -210,3 +210,29 @@ def test_only_a_gpus_capsule_is_renumbered():
     assert (header.device_type, header.device_id) == (1, 0)
     header.device_type = 2
     assert devices.renumber(capsule, 5) is capsule and header.device_id == 5
+
+
+def look_at_a_broadcast():
+    for count in (1, 100_000):
+        x = tf.fill([count], 1.0 + hvd.rank())
+        y = hvd.broadcast(x, 0)
+        with tf.GradientTape() as tape:
+            tape.watch(y)
+            total = 2 * y + 100 * x
+        assert_array_equal([y, tape.gradient(total, y)], [[1] * count, [2] * count])
+
+        for name in (None, "x"):
+
+            @tf.function
+            def sent(x=x, name=name):
+                with tf.GradientTape() as tape:
+                    tape.watch(x)
+                    result = hvd.broadcast(x, 0, name)
+                assert tf.get_static_value(result) is None and result.shape == x.shape
+                return result, tape.gradient(result, x)
+
+            assert_array_equal(sent(), [[1] * count, [1 - hvd.rank()] * count])
+
+
+def test_the_roots_result_of_a_broadcast_is_as_new_a_tensor_as_the_others():
+    on_ranks("1x2", look_at_a_broadcast)

@@ -71,7 +71,13 @@ def _read(save: Path, entry: FileEntry, arrays: Sequence[ArrayEntry], into: Save
         start = file.read(8)
         start += file.read(min(int.from_bytes(start, "little"), entry["bytes"]))
         checksum = zlib.crc32(start)
-        for key, (shape, dtype) in _in_file_order(start, entry, arrays).items():
+        try:
+            blanks = _in_file_order(start, entry, arrays)
+        except DamagedError:
+            if zlib.crc32(file.read(), checksum) != entry["crc32"]:
+                raise DamagedError(unsound) from None
+            raise
+        for key, (shape, dtype) in blanks.items():
             tensors[key] = tensor = into[key] if key in into else buffers.empty(*shape, dtype=dtype)
             checksum = _fill(tensor, file, checksum)
     if checksum != entry["crc32"]:
@@ -80,7 +86,7 @@ def _read(save: Path, entry: FileEntry, arrays: Sequence[ArrayEntry], into: Save
 
 
 def _in_file_order(start: bytes, entry: FileEntry, arrays: Sequence[ArrayEntry]) -> dict[str, _Blank]:
-    """The safetensors header must place what the manifest describes, and nothing else, end to end."""
+    """The safetensors header must place what the manifest describes end to end, up to the end of the file."""
     blanks = [each for piece in entry["pieces"] for each in _blanks(piece, arrays[piece["array"]])]
     try:
         header, end = json.loads(start[8:]), 0

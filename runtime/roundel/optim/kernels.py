@@ -177,6 +177,7 @@ def _addresses(tensors: Sequence[Tensor]) -> list[int]:
     for address, tensor in zip(addresses, tensors, strict=True) if 0 in addresses else ():
         if not address and tensor.numel():
             raise ValueError(
-                f"this {type(tensor).__name__} does not hold its own values, and so needs torch's optimizers"
+                f"this {type(tensor).__name__} does not hold its own values, so Roundel's kernels cannot work on it. "
+                "Use torch's own optimizers, or pass its local part."
             )
     return addresses

@@ -9,10 +9,11 @@ from roundel.comm import buffers, engine
 from roundel.comm.arguments import check_linear, gradient_of
 from roundel.comm.ops import moves, reductions
 from roundel.comm.ops.arithmetic import ReduceOp, Reduction
-from roundel.comm.ops.collective import Collective
+from roundel.comm.ops.collective import Collective, snapshot
 from roundel.comm.process_sets import ProcessSet
 from roundel.comm.transports.interfaces import Tensors
 from roundel.tensorflow.bridge import Spec, collective, differentiable, is_fractional, is_unwatched
+from roundel.tensorflow.fusion import is_small
 
 _AVERAGE = Reduction(ReduceOp.Average)
 
@@ -80,19 +81,18 @@ def broadcast(tensors: Values, root: int, members: ProcessSet, name: str) -> lis
     is_root = engine.placement().rank == root
 
     def prepare(sent: Tensors) -> Collective[Tensors]:
-        return moves.broadcast(members.group(), [buffers.empty_like(each) for each in sent], root, name=name)
+        copies = snapshot(sent) if is_root else [buffers.empty_like(each) for each in sent]
+        return moves.broadcast(members.group(), copies, root, name=name)
 
     def send(sent: Tensors) -> Collective[Tensors]:
         return moves.broadcast(members.group(), sent, root, name=name).then(lambda _: [torch.empty(0)])
 
     def forward() -> list[tf.Tensor]:
-        if not is_root:
+        if not is_root or all(is_small(each.shape, each.dtype) for each in tensors):
             return collective(prepare, tensors, lambda: list(map(_like, tensors)), named=bool(name))
         done = collective(send, tensors, lambda: [Spec(tf.float32)], named=bool(name))
-        if tf.executing_eagerly():  # A tensor never changes, so the root needs no copy of its own.
-            return list(tensors)
-        with tf.control_dependencies(done):
-            return [tf.identity(each) for each in tensors]
+        # A tensor never changes, so the root needs no copy. As on other ranks it gets new ones, of unknown value.
+        return list(tf.raw_ops.IdentityN(input=[*tensors, *done])[:-1])
 
     def backward(_: Values, gradients: Values) -> Values:
         means = allreduce(_filled(gradients, tensors), _AVERAGE, members, gradient_of(name))

@@ -14,7 +14,7 @@ from roundel.tensorflow import primitives
 from roundel.tensorflow.bridge import as_tensor, cross, verbatim
 from roundel.tensorflow.table_handle import table_of
 
-_BROADCAST_BYTES = 64 << 20  # A broadcast needs a second copy of what it sends.
+_BROADCAST_BYTES = 64 << 20  # A rank needs a second copy of what it receives.
 
 
 @verbatim

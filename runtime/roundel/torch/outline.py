@@ -1,56 +1,63 @@
-"""An object's pickle without its dense tensors' values, which travel faster on their own."""
+"""A state dict's pickle without the values of its dense tensors, which travel faster on their own.
 
-import hashlib
-import io
+Only those within plain containers are left out. Any other object may use its tensors as it is unpickled.
+"""
+
 import pickle
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
-_Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, bool]  # With the strides, and whether it is on a GPU.
-
-
-class Outline(NamedTuple):
-    pickled: bytes
-    layouts: list[_Layout]  # The pickle has a position in this list for each tensor.
-
-    @classmethod
-    def of(cls, value: Any) -> tuple["Outline", list[torch.Tensor]]:
-        """Also gives the tensors that were left out."""
-        import cloudpickle  # Few scripts need it.
-
-        tensors: list[torch.Tensor] = []
-        layouts: dict[_Layout, int] = {}
-
-        def take_out(each: Any) -> int | None:
-            if not issubclass(type(each), torch.Tensor) or each.layout is not torch.strided:
-                return None
-            tensors.append(each)
-            strides = (each if each.is_contiguous() else torch.empty_like(each, device="meta")).stride()
-            return layouts.setdefault((each.shape, strides, each.dtype, each.is_cuda), len(layouts))
-
-        writer = cloudpickle.Pickler(file := io.BytesIO())
-        writer.persistent_id = take_out
-        writer.dump(value)
-        return cls(file.getvalue(), list(layouts)), tensors
-
-    def digest(self) -> str:
-        return hashlib.sha256(self.pickled + repr(self.layouts).encode()).hexdigest()
-
-    def blank(self, gpu: torch.device | str) -> tuple[Any, list[torch.Tensor]]:
-        """Gives the object, and the unfilled tensors within it."""
-        reader = _Reader(self, gpu)
-        return reader.load(), reader.tensors
+_ATOMS = frozenset([int, float, bool, str, type(None)])
 
 
-class _Reader(pickle.Unpickler):
-    def __init__(self, outline: Outline, gpu: torch.device | str) -> None:
-        super().__init__(io.BytesIO(outline.pickled))
-        self._layouts, self._gpu = outline.layouts, gpu
-        self.tensors: list[torch.Tensor] = []
+@dataclass(frozen=True)
+class _Blank:
+    shape: torch.Size
+    strides: tuple[int, ...]  # Fused optimizers assume that state is laid out as its parameter is.
+    dtype: torch.dtype
+    on_cuda: bool
 
-    def persistent_load(self, position: int) -> torch.Tensor:
-        """Fused optimizers assume that state is laid out as its parameter is."""
-        shape, strides, dtype, on_cuda = self._layouts[position]
-        self.tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=self._gpu if on_cuda else "cpu"))
-        return self.tensors[-1]
+
+def take_apart(state: Any) -> tuple[bytes, list[torch.Tensor]]:
+    """Gives the outline, and the tensors that it lacks."""
+    import cloudpickle  # Few scripts need it.
+
+    tensors: list[torch.Tensor] = []
+    blanks: dict[tuple[Any, ...], _Blank] = {}  # One that comes again costs the pickle two bytes.
+
+    def take_out(tensor: torch.Tensor) -> Any:
+        if tensor.layout is not torch.strided:
+            return tensor
+        tensors.append(tensor)
+        strides = (tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride()
+        fields = tensor.shape, strides, tensor.dtype, tensor.is_cuda
+        return blanks.get(fields) or blanks.setdefault(fields, _Blank(*fields))
+
+    return cloudpickle.dumps(_swap(torch.Tensor, take_out, state)), tensors
+
+
+def rebuild(outline: bytes, gpu: torch.device | str) -> tuple[Any, list[torch.Tensor]]:
+    """Gives the state dict, and the tensors within it that have yet to be filled."""
+    tensors: list[torch.Tensor] = []
+
+    def put_in(blank: _Blank) -> torch.Tensor:
+        device = gpu if blank.on_cuda else "cpu"
+        tensors.append(torch.empty_strided(blank.shape, blank.strides, dtype=blank.dtype, device=device))
+        return tensors[-1]
+
+    return _swap(_Blank, put_in, pickle.loads(outline)), tensors
+
+
+def _swap(kind: type, replace: Callable[[Any], Any], value: Any) -> Any:
+    """`tree_map_only`, which is several times slower over the commonest containers."""
+    if (actual := type(value)) is kind:
+        return replace(value)
+    if actual is dict:
+        return {key: _swap(kind, replace, each) for key, each in value.items()}
+    if actual is list:
+        return [_swap(kind, replace, each) for each in value]
+    return value if actual in _ATOMS else tree_map_only(kind, replace, value)

@@ -29,10 +29,7 @@ def quantize(
     """Rounds the values to the format, within their own dtype. The gradient passes through, rounded to `backward`."""
     formats = read_format(format), read_format(backward)
     check_seeded(seed, *formats)
-    seed = operator.index(seed or 0)
-    if not (tensor.requires_grad and torch.is_grad_enabled()):
-        return quantized(tensor, formats[0], seed, 0)
-    return _Quantize.apply(tensor, *formats, seed)  # type: ignore[no-any-return]
+    return _Quantize.apply(tensor, *formats, operator.index(seed or 0))  # type: ignore[no-any-return]
 
 
 class _Quantize(torch.autograd.Function):

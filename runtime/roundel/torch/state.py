@@ -1,5 +1,6 @@
 """Gives every rank one rank's model and optimizer."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -18,7 +19,7 @@ from roundel.optim.groups import parameters_of
 from roundel.torch.eager import eager
 from roundel.torch.optim.combined import Combined
 from roundel.torch.optim.sparse import SparseOptimizer
-from roundel.torch.outline import Outline
+from roundel.torch.outline import rebuild, take_apart
 from roundel.torch.table_handle import TableHandle
 
 _BROADCAST_BYTES = 64 << 20
@@ -65,8 +66,8 @@ def broadcast_optimizer_state(
     outline, tensors, digest, failure = None, list[torch.Tensor](), None, None
     try:
         if is_root or _loads_plainly(optimizer):
-            outline, tensors = Outline.of(own)
-            digest = outline.digest() if is_root or _are_apart([*parameters, *tensors]) else None
+            outline, tensors = take_apart(own)
+            digest = hashlib.sha256(outline).hexdigest() if is_root or _are_apart([*parameters, *tensors]) else None
     except Exception as error:  # It matters only on the root, and then every rank must hear of it.
         failure = error
     sizes = abridge([[list(each.shape) for each in options["params"]] for options in optimizer.param_groups])
@@ -79,9 +80,11 @@ def broadcast_optimizer_state(
         outline = objects.broadcast_object(group, outline, root_rank, name="optimizer state")
     if digest == said[root][0]:  # Only the values can differ, and they need no second home.
         _broadcast(group, tensors, root_rank, "optimizer state")
+        if not is_root:  # As a load would. A subclass may derive something from its state here.
+            optimizer.__setstate__({"state": optimizer.state, "param_groups": optimizer.param_groups})
         return
     assert outline
-    received, tensors = outline.blank(next((each.device for each in parameters if each.is_cuda), "cuda"))
+    received, tensors = rebuild(outline, next((each.device for each in parameters if each.is_cuda), "cuda"))
     _broadcast(group, tensors, root_rank, "optimizer state")
     groups = optimizer.param_groups  # The script may hold them, and `load_state_dict` makes new ones.
     optimizer.load_state_dict({**received, **kept})

@@ -22,7 +22,8 @@ def adasum(group: Group, transport: Transport, sent: torch.Tensor, received: tor
     Each rank works on one slice of every rank's values, so only the dot products are traded between levels. GPUs of
     one pod are averaged first, as in Horovod.
     """
-    widths = [len(range(rank, sent.numel(), group.size)) for rank in range(group.size)]
+    least, more = divmod(sent.numel(), group.size)
+    widths = [least + (rank < more) for rank in range(group.size)]
     first, width = sum(widths[: group.index]), widths[group.index]
     rows = buffers.empty_for(sent, group.size, width)
     transport.alltoall(sent, widths, rows.view(-1), [width] * group.size)
