@@ -1,10 +1,11 @@
-PYTHON ?= python3
+PYTHON_VERSION := $(shell cat .python-version)
+PYTHON ?= python$(PYTHON_VERSION)
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
 CSRC := $(shell find csrc -type f)
 CXX_FILES := $(CSRC) $(wildcard benchmarks/*.cpp tests/*/*.cpp)
-SCRIPTS := .ci/run hack/cluster hack/build-images $(wildcard hack/*.sh runtime/roundel/agent/*.sh)
+SCRIPTS := .ci/run hack/cluster hack/build-images $(wildcard hack/*.sh images/*/*.sh runtime/roundel/agent/*.sh)
 PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
 .PHONY: help setup demo cluster-demo cluster-up cluster-down test test-fast test-recovery test-tensorflow test-sanitizers \
@@ -15,9 +16,8 @@ help: ## List the targets
 
 setup: .venv/.roundel ## Make .venv and build the kernels; every other target does this when it needs to
 
-.venv/.tools: constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Development needs Python 3.11 or newer: make PYTHON=...")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+.venv/.tools: constraints.txt .python-version
+	test -x $(BIN)/python$(PYTHON_VERSION) -a -x $(BIN)/pip || $(PYTHON) -m venv --clear .venv
 	$(PIP_INSTALL) --upgrade pip
 	$(PIP_INSTALL) --group dev
 	@touch $@
@@ -75,13 +75,14 @@ build/sanitize/%: Makefile $(CSRC) tests/native/ranks.cpp
 	$(CXX) -std=c++17 -O1 -g -fsanitize=$* $(if $(filter address,$*),-fsanitize=undefined) -fno-sanitize-recover=all -Icsrc -pthread \
 		-Wl,--wrap=mmap,--wrap=munmap,--wrap=fcntl csrc/collective/*.cpp tests/native/ranks.cpp -o $@
 
-test-install: wheel ## Install the wheel, and from git, and train outside the checkout. OTHER_TORCH=2.14.1 tries that too
+test-install: wheel ## Install the wheel, and from git, and train outside the checkout. OTHER_TORCH=2.11.0 tries that too
 	$(BIN)/pytest tests/install --timeout 1500
 
 test-cluster: setup ## The tests on the local Kubernetes
 	$(BIN)/pytest tests/cluster --timeout 300 -o timeout_func_only=true
 
 # Uses the Python on the machine and fetches nothing. It needs torch, safetensors, pytest, nanobind and CMake.
+test-gpu: PYTHON = python3
 test-gpu: ## The tests that need a GPU
 	cmake -S . -B build/gpu -DPython_EXECUTABLE="$$(command -v $(PYTHON))"
 	cmake --build build/gpu --parallel
@@ -105,7 +106,7 @@ format: setup ## Rewrite the code in the house style
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-.cache/peers/built: hack/peers.sh constraints.txt | setup
+.cache/peers/built: hack/peers.sh images/horovod/patch.sh constraints.txt | setup
 	hack/peers.sh
 
 bench: setup .cache/peers/built ## Time Roundel beside its peers
@@ -137,5 +138,5 @@ crd: setup ## Regenerate the CRD and the job reference from the job model, and t
 	cp crds/distributedjobs.yaml charts/roundel/files/
 
 constraints: ## Pin the versions that are in .venv
-	{ head -n 1 constraints.txt; $(BIN)/pip freeze --all --exclude-editable | sed 's/+cpu$$//'; } > constraints.new
+	{ head -n 1 constraints.txt; $(BIN)/pip freeze --all --exclude-editable | sed -E 's/\+cpu$$//; /^(nvidia-|cuda-|triton=)/d'; } > constraints.new
 	mv constraints.new constraints.txt

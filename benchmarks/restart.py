@@ -11,6 +11,7 @@ import socket
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -62,7 +63,7 @@ def on_this_machine(*command: str) -> float:
         os.kill(pid, signal.SIGKILL)
         return at
 
-    with os.fdopen(os.memfd_create("log"), "r+") as log:
+    with tempfile.TemporaryFile("a+") as log:
         env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         process = subprocess.Popen(command, stdout=log, stderr=subprocess.DEVNULL, env=env)
         try:

@@ -3,7 +3,12 @@
 
 VERSION=$(sed -n 's/^appVersion: //p' "$ROOT/charts/roundel/Chart.yaml")
 STORE=$CACHE/images
-HOST_TORCH=(--volume "$STORE/wheels:/run/wheels:ro" --build-arg "TORCH_SOURCE=--no-index --find-links /run/wheels")
+PYTHON_VERSION=$(cat "$ROOT/.python-version")
+DRIVER=/usr/local/nvidia/lib64
+HOST_TORCH=(
+  --volume "$STORE/wheels:/run/wheels:ro" --volume "$STORE/cuda:$DRIVER:ro"
+  --build-arg "TORCH_SOURCE=--no-index --find-links /run/wheels"
+)
 
 # buildah writes under /var/lib whatever its --root, and leaves mounts, so it gets a mount namespace of its own.
 builder() {
@@ -44,27 +49,50 @@ END
   build_from_folder pause "$STORE/pause" "COPY pause /" "USER 65535:65535" 'ENTRYPOINT ["/pause"]'
 }
 
-build_base() { # Stands in for python:3.11-slim-bookworm, which only a registry could give.
-  say "building a base image from Debian's packages"
+build_base() { # Stands in for Docker's slim Python image, which only a registry could give.
+  say "building a base image from Debian's packages and conda-forge's Python"
+  require_micromamba
+  rm -rf "$STORE/base"
   mkdir -p "$STORE"/{base,tmp}
-  # shellcheck disable=SC2016
   TMPDIR=$STORE/tmp logged debootstrap unshare --mount --propagation private mmdebstrap --variant=apt \
-    --include=python3,python3-venv,libpython3-dev,ca-certificates,passwd \
-    --dpkgopt='path-exclude=/usr/share/man/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
-    --customize-hook='chroot "$1" python3 -m venv /opt/venv' bookworm "$STORE/base/root.tar"
-  build_from_folder base "$STORE/base" "ADD root.tar /" \
-    "ENV PATH=/opt/venv/bin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin LANG=C.UTF-8"
+    --include=ca-certificates,passwd \
+    --dpkgopt='path-exclude=/usr/share/man/*' --dpkgopt='path-exclude=/usr/share/locale/*' bookworm "$STORE/base/root.tar"
+  HOME=$CACHE/mamba logged python micromamba create --yes --root-prefix "$CACHE/mamba" --prefix "$STORE/base/python" \
+    --relocate-prefix /opt/python --always-copy --override-channels --channel conda-forge "python=$PYTHON_VERSION.*=*_cp*[0-9]" pip
+  build_from_folder "base-$PYTHON_VERSION" "$STORE/base" "ADD root.tar /" "COPY python /opt/python" \
+    "ENV PATH=/opt/python/bin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin LANG=C.UTF-8 LD_LIBRARY_PATH=$DRIVER"
+}
+
+# The images get the host's build of torch. One for CUDA needs 4 GB of libraries that no pod here would use, so they stay
+# out of the images, and the nodes lend them where a GPU's runtime puts the driver.
+fetch_torch() {
+  local installed
+  [[ -x $ROOT/.venv/bin/pip ]] || die "there is no .venv: run make cluster-up"
+  mkdir -p "$STORE/cuda"
+  installed=$(echo "$ROOT"/.venv/lib/python*/site-packages/torch-*.dist-info)
+  [[ $(cat "$STORE/torch" 2>/dev/null) != "$installed" ]] || return 0
+  rm -rf "$STORE/wheels" "$STORE"/cuda/*
+  logged torch-wheel "$ROOT/.venv/bin/pip" download --no-deps --dest "$STORE/wheels" --constraint "$ROOT/constraints.txt" torch
+  (
+    cd "$STORE/wheels" || exit
+    unzip -q torch-*.whl 'torch-*.dist-info/METADATA'
+    sed -i -E '/^Requires-Dist: (nvidia-|cuda-|triton)/d' torch-*.dist-info/METADATA
+    zip -q torch-*.whl torch-*.dist-info/METADATA
+    rm -r torch-*.dist-info
+  )
+  find "$ROOT/.venv/lib" -path '*/site-packages/nvidia/*' -name '*.so*' -exec ln -f -t "$STORE/cuda" {} +
+  echo "$installed" >"$STORE/torch"
 }
 
 build() { # NAME FOLDER [OPTION...]
   local certificates=/etc/ssl/certs/ca-certificates.crt
-  bud "$1" --pull-never --layers --build-arg BASE=localhost/base \
+  bud "$1" --pull-never --layers --build-arg BASE="localhost/base-$PYTHON_VERSION" \
     --volume "$certificates:/run/host-ca.crt:ro" --volume "$STORE/pip.conf:/etc/pip.conf:ro" \
     --file "$ROOT/images/$2/Dockerfile" "${@:3}" "$ROOT"
 }
 
 sources_digest() {
-  (cd "$ROOT" && find images hack/images.sh .dockerignore constraints.txt pyproject.toml CMakeLists.txt csrc examples \
+  (cd "$ROOT" && find images hack/images.sh .dockerignore .python-version constraints.txt pyproject.toml CMakeLists.txt csrc examples \
     operator runtime -type f -not -name '*.pyc' -print0 | sort -z | xargs -0 sha256sum | sha256sum)
 }
 
@@ -73,13 +101,11 @@ build_images() {
   digest=$(sources_digest)
   [[ $(cat "$STORE/built" 2>/dev/null) != "$digest" ]] || return 0
   image_id pause >/dev/null || build_pause
-  image_id base >/dev/null || build_base
+  image_id "base-$PYTHON_VERSION" >/dev/null || build_base
   say "building the images' changed layers"
-  # The builds trust what the host trusts, and take the same build of torch as the host's pip does.
+  # The builds trust what the host trusts.
   printf '[global]\ncert = /run/host-ca.crt\n' >"$STORE/pip.conf"
-  [[ -x $ROOT/.venv/bin/pip ]] || die "there is no .venv: run make cluster-up"
-  logged torch-wheel "$ROOT/.venv/bin/pip" download --no-deps --python-version 3.11 --dest "$STORE/wheels" \
-    --constraint "$ROOT/constraints.txt" torch
+  fetch_torch
   build roundel-operator operator
   build plain-torch runtime "${HOST_TORCH[@]}" --target dependencies
   build roundel-runtime runtime "${HOST_TORCH[@]}"

@@ -107,6 +107,11 @@ configure_node() {
   "type": "bridge", "bridge": "pods", "isDefaultGateway": true, "hairpinMode": true,
   "ipam": {"type": "host-local", "dataDir": "/run/addresses", "ranges": [[{"subnet": "$PODS.$1.0/24"}]]}}]}
 END
+  ctr oci spec | "$ROOT/.venv/bin/python" -c 'import json, sys
+spec = json.load(sys.stdin)
+del spec["process"]["rlimits"]
+spec["mounts"].append({"source": sys.argv[1], "destination": sys.argv[2], "type": "bind", "options": ["rbind", "ro"]})
+json.dump(spec, sys.stdout)' "$STORE/cuda" "$DRIVER" >"$folder/container.json"
   cat >"$folder/containerd.toml" <<END
 version = 2
 disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.snapshotter.v1.aufs", "io.containerd.snapshotter.v1.zfs"]
@@ -116,6 +121,7 @@ disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.snapshotter.
   disable_apparmor = true
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
   runtime_type = "io.containerd.runc.v2"
+  base_runtime_spec = "$folder/container.json" # See fetch_torch in images.sh.
 [plugins."io.containerd.grpc.v1.cri".cni]
   bin_dir = "$CACHE/debian/usr/lib/cni"
   conf_dir = "$folder/cni"

@@ -19,16 +19,14 @@ HOME=$peers/source micromamba create --quiet --yes --root-prefix "$peers/source/
   --always-copy --override-channels --channel conda-forge 'mpich=4.*'
 pip install --quiet --target "$peers/site" cloudpickle psutil cffi wheel 'setuptools<80' mpi4py
 # Left to itself, TorchRec would fetch the CUDA builds of FBGEMM and torch.
-pip install --quiet --no-deps --target "$peers/site" fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0 pyre-extensions \
+pip install --quiet --no-deps --target "$peers/site" fbgemm-gpu-cpu==1.9.0 torchrec==1.9.2 pyre-extensions \
   typing-inspect tensordict torchmetrics lightning-utilities tqdm iopath portalocker pyvers orjson importlib_metadata zipp
 
 cd "$peers/source"
 pip download --quiet --no-deps --no-build-isolation --no-binary horovod horovod==0.28.1
 tar --no-same-owner --strip-components 1 -xf horovod-0.28.1.tar.gz
-# torch's headers need C++17, and Horovod's Gloo asks for a CMake older than CMake 4 admits.
-sed -i 's/CMAKE_CXX_STANDARD 14/CMAKE_CXX_STANDARD 17/' CMakeLists.txt horovod/torch/CMakeLists.txt
-# TensorFlow's headers no longer have what Horovod's XLA operations include.
-sed -i '/xla_mpi_ops.cc/d' horovod/tensorflow/CMakeLists.txt
+"$peers/../../images/horovod/patch.sh"
+# Horovod's Gloo asks for a CMake older than CMake 4 admits.
 CMAKE_POLICY_VERSION_MINIMUM=3.5 HOROVOD_WITH_PYTORCH=1 HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITHOUT_MXNET=1 \
   HOROVOD_WITH_GLOO=1 HOROVOD_WITH_MPI=1 MAKEFLAGS="-j$(nproc)" \
   pip install --quiet --no-deps --no-build-isolation --target "$peers/site" .

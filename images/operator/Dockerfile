@@ -1,6 +1,6 @@
 # The operator, and the agent that each training pod copies out of this image. Build from the repository's root:
 #   docker build -f images/operator/Dockerfile -t roundel-operator:0.1.0 .
-ARG BASE=python:3.11-slim-bookworm
+ARG BASE=python:3.14-slim-bookworm
 
 FROM ${BASE} AS build
 ENV PIP_CONSTRAINT=/src/constraints.txt PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1

@@ -2,7 +2,7 @@
 #   docker build -f images/runtime/Dockerfile -t roundel-runtime:0.1.0 .
 #   docker build -f images/runtime/Dockerfile -t roundel-runtime:0.1.0-cuda --build-arg FLAVOUR=cuda .
 # --build-arg TENSORFLOW=yes adds TensorFlow. On a GPU that needs FLAVOUR=cuda12. PACKAGES adds any from PyPI.
-ARG BASE=python:3.11-slim-bookworm
+ARG BASE=python:3.14-slim-bookworm
 
 FROM ${BASE} AS base
 RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/* \
@@ -37,7 +37,7 @@ ARG FLAVOUR=cpu
 # The compiler for torch's CUDA. Only from version 13 do NVIDIA's wheels hold all of it.
 ARG CUDA_KEYRING=https://developer.download.nvidia.com/compute/cuda/repos/debian12/x86_64/cuda-keyring_1.1-1_all.deb
 RUN if [ "$FLAVOUR" = cuda ]; then \
-      pip install --no-cache-dir --target /opt/cuda 'cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*' \
+      pip install --no-cache-dir --target /opt/cuda 'cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.2.*' \
       && ln -s lib /opt/cuda/nvidia/cu13/lib64; \
     elif [ "$FLAVOUR" = cuda12 ]; then \
       python -c 'import sys, urllib.request as r; r.urlretrieve(*sys.argv[1:])' "$CUDA_KEYRING" /tmp/keyring.deb \
@@ -61,9 +61,9 @@ RUN case "$TENSORFLOW-$FLAVOUR" in \
       no-*) exit ;; \
       yes-cpu) package=tensorflow$([ "$(uname -m)" != x86_64 ] || echo -cpu) ;; \
       yes-cuda12) package='tensorflow[and-cuda]' ;; \
-      *) echo "TENSORFLOW is yes or no, and TensorFlow 2.21 needs FLAVOUR=cpu or cuda12" >&2 && exit 1 ;; \
+      *) echo "TENSORFLOW is yes or no, and TensorFlow 2.22 needs FLAVOUR=cpu or cuda12" >&2 && exit 1 ;; \
     esac \
-    && pip install --no-cache-dir --constraint /opt/roundel/constraints.txt "$package==2.21.*" torch && pip check \
+    && pip install --no-cache-dir --constraint /opt/roundel/constraints.txt "$package==2.22.*" torch && pip check \
     && python -c 'import torch; assert (torch.version.cuda or "12.").startswith("12."), torch.version.cuda'
 ARG PACKAGES=""
 RUN [ -z "$PACKAGES" ] || pip install --no-cache-dir --constraint /opt/roundel/constraints.txt $PACKAGES torch

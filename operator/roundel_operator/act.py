@@ -4,7 +4,7 @@ import asyncio
 import functools
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from roundel.job.model import API_VERSION, KIND, DistributedJob
 from roundel.job.spec import Object
@@ -12,8 +12,6 @@ from roundel_operator.api import Api, ApiError
 from roundel_operator.children import gang, identity, network, pod
 from roundel_operator.plan.observed import Observed, Plan
 from roundel_operator.settings import Site
-
-T = TypeVar("T")
 
 _REQUESTS_AT_ONCE = 32
 
@@ -103,7 +101,7 @@ class Actor:
         return children
 
 
-async def _for_each(items: Sequence[T], request: Callable[[T], Awaitable[Any]]) -> list[Any]:
+async def _for_each[T](items: Sequence[T], request: Callable[[T], Awaitable[Any]]) -> list[Any]:
     """Stops at the first failure, and raises it once no request is in flight that the next pass could miss."""
     results: list[Any] = [None] * len(items)
     pending = enumerate(items)

@@ -1,7 +1,6 @@
 """Holds the memory in which ranks keep their checkpoints, so that it outlives them. It vanishes with the agent."""
 
 import contextlib
-import os
 import secrets
 import socket
 import threading
@@ -22,7 +21,7 @@ def serve() -> str:
                 link.settimeout(5)
                 if keeping.is_own_user(link) and (name := link.recv(256)):
                     if name not in files:
-                        files[name] = os.memfd_create(keeping.LABEL)
+                        files[name] = keeping.new_file(keeping.LABEL)
                     socket.send_fds(link, [b"."], [files[name]])
 
     threading.Thread(target=hand_out, daemon=True).start()

@@ -4,7 +4,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -15,8 +15,6 @@ from roundel.checkpoint.feedback import before_save
 from roundel.checkpoint.per_rank import Stateful
 from roundel.checkpoint.snapshot import Snapshot
 from roundel.comm.ops.notes import share
-
-T = TypeVar("T")
 
 _OPTIONS = ("directory", "every", "keep")
 
@@ -129,7 +127,7 @@ class ObjectState:
         return saved
 
 
-def run(func: Callable[..., T]) -> Callable[..., T]:
+def run[T](func: Callable[..., T]) -> Callable[..., T]:
     """The function's first argument is a state: at its last commit if there has been one, and otherwise rank 0's."""
 
     @functools.wraps(func)

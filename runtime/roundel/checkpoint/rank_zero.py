@@ -1,7 +1,7 @@
 """What reading and writing share: rank 0 acts for all, on chunks of bounded size."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -17,10 +17,7 @@ from roundel.comm.ops.notes import share
 CHUNK_BYTES = 32 << 20
 
 
-T = TypeVar("T")
-
-
-def on_rank_zero(action: Callable[[], T], *, kind: str, group: Group | None = None, **terms: Any) -> T:
+def on_rank_zero[T](action: Callable[[], T], *, kind: str, group: Group | None = None, **terms: Any) -> T:
     """Collective. Rank 0 acts, and every rank gets the result, which must suit JSON, or raises its failure."""
     outcome: dict[str, Any] | None = None
     cause = None

@@ -5,9 +5,7 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 FILE_THREADS = 3
 
@@ -18,7 +16,7 @@ class Threads:
         for _ in range(count):
             threading.Thread(target=self._serve, name=f"roundel-{name}", daemon=True).start()
 
-    def submit(self, job: Callable[[], T]) -> "Future[T]":
+    def submit[T](self, job: Callable[[], T]) -> "Future[T]":
         future: Future[T] = Future()
         self._jobs.put((job, future))
         return future

@@ -71,7 +71,7 @@ class Engine:
 
     def _join_group(self, number: int, ranks: tuple[int, ...], patience: Patience | None = None) -> Group:
         # A client of its own, since a wait in the store holds up the client's other threads.
-        client = self._store.clone() if self._store and number else self._store  # type: ignore[attr-defined]
+        client = self._store.clone() if self._store and number else self._store
         store = client and dist.PrefixStore(f"group/{number}", client)
         members = Members(ranks, ranks.index(self.place.rank))
         try:

@@ -2,19 +2,17 @@
 
 import threading
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from roundel.comm.matching import Announcement
 
-T = TypeVar("T")
-
-Steps = Generator[None, None, T]
+type Steps[T] = Generator[None, None, T]
 # Of a small allreduce that may share one call of the transport with others: what they must have in common, which is
 # its dtype, combination and scale; and then the tensors that it sends and receives.
 Kin = tuple[tuple[Any, Any, float], Sequence[Any], Sequence[Any]]
 
 
-class Operation(Generic[T]):
+class Operation[T]:
     """A collective of this rank. `work` gets every rank's note.
 
     A long one gives a generator, which yields as often on every rank: a more urgent operation may go in between.

@@ -13,7 +13,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from types import GeneratorType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -28,8 +28,6 @@ from roundel.comm.settings import Patience
 from roundel.comm.stalls import StallWatch
 from roundel.comm.transports.interfaces import Link, complete
 from roundel.telemetry import block
-
-T = TypeVar("T")
 
 _LONGEST_BURST_SECONDS = 0.1
 _DOZE_SECONDS = 0.001
@@ -85,7 +83,7 @@ class Sequencer:
         if not self._wake.is_set():
             self._wake.set()
 
-    def wait(self, operation: Operation[T]) -> T:
+    def wait[T](self, operation: Operation[T]) -> T:
         if not operation.done:
             self.refuse_reentry()
             self._complete(operation)
@@ -93,7 +91,7 @@ class Sequencer:
             raise operation.error
         return operation.result
 
-    def run(self, operation: Operation[T]) -> T:
+    def run[T](self, operation: Operation[T]) -> T:
         if self._driver is not None:
             self.refuse_reentry()
         self.enqueue(operation)

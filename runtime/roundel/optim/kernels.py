@@ -135,9 +135,17 @@ def _measure_in_torch(tensors: list[Tensor], limit: float) -> tuple[float, float
     largest = float(torch.stack(torch._foreach_norm(tensors, math.inf)).max()) if limit < math.inf else 0.0
     if largest > limit:
         tensors = [each.clamp(-(most := min(limit, torch.finfo(each.dtype).max)), most) for each in tensors]
-    norms = torch._foreach_norm(tensors, 2, dtype=torch.promote_types(tensors[0].dtype, torch.float32))
-    squares = math.fsum(norm * norm for norm in torch.stack(norms).tolist())
+    if tensors[0].is_cpu:  # torch's sum would depend on the number of threads.
+        squares = math.fsum(map(_sum_of_squares, map(_gapless, tensors)))
+    else:
+        norms = torch._foreach_norm(tensors, 2, dtype=torch.promote_types(tensors[0].dtype, torch.float32))
+        squares = math.fsum(norm * norm for norm in torch.stack(norms).tolist())
     return squares, largest or math.sqrt(squares)
+
+
+def _sum_of_squares(tensor: Tensor) -> float:
+    (address,) = _addresses([tensor])
+    return _native.dot_products(DTYPES[tensor.dtype], address, address, [0, tensor.numel()])[0][0]
 
 
 def _tally_in_torch(values: Tensor, smallest: float, largest: float) -> Tensor:

@@ -1,17 +1,26 @@
 """How a rank gets memory that its agent holds on to."""
 
+import ctypes
 import os
 import socket
 import struct
 
 VARIABLE = "ROUNDEL_KEEPER"
 LABEL = "roundel-checkpoint"
+_CLOSE_ON_EXEC = 1
+
+
+def new_file(label: str) -> int:
+    """A memfd. Pythons that were built for old systems, as conda's are, have no `os.memfd_create`."""
+    if (fd := int(ctypes.CDLL(None, use_errno=True).memfd_create(label.encode(), _CLOSE_ON_EXEC))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 def open_file(name: str) -> int:
     """The same file for the same name, in every generation. Without an agent it is a new one."""
     if not (address := os.environ.get(VARIABLE)):
-        return os.memfd_create(LABEL)
+        return new_file(LABEL)
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as link:
         link.connect(f"\0{address}")
         link.send(name.encode())

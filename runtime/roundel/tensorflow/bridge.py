@@ -4,7 +4,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import tensorflow as tf
 import torch
@@ -15,8 +15,6 @@ from roundel.comm.ops.collective import Collective
 from roundel.comm.transports.interfaces import Tensors
 from roundel.tensorflow import order
 from roundel.tensorflow.devices import to_tensorflow, to_torch, torch_dtype
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 NO_XLA = (
     "XLA cannot compile Roundel's collectives or tables. Pass jit_compile=False (or Keras' \"auto\"); functions "
@@ -39,7 +37,7 @@ class ArgumentError(tf.errors.InvalidArgumentError, ValueError, IndexError):  # 
     """A tensor's shape or values were refused."""
 
 
-def verbatim(function: F) -> F:
+def verbatim[F: Callable[..., Any]](function: F) -> F:
     """For what scripts call inside a tf.function, which would otherwise rewrite its source, and all that it calls."""
     return cast(F, tf.autograph.experimental.do_not_convert(function))
 

@@ -31,7 +31,7 @@ def read_groups(
         if count < 0:
             raise ValueError(f"groups is {count}, but it must be a positive number or a list of lists of parameters")
         runs = np.array_split(np.arange(len(parameters)), count) if count else []
-        return [[parameters[position] for position in run] for run in runs]
+        return [[parameters[position] for position in run.tolist()] for run in runs]
     if any(isinstance(group, torch.Tensor) for group in groups):
         raise ValueError("groups must be a list of lists of parameters, not a list of parameters")
     lists = [list(group) for group in groups]

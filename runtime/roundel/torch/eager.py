@@ -2,17 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 import torch
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.compiler import is_dynamo_compiling
 
-P = ParamSpec("P")
-T = TypeVar("T")
 
-
-def eager(function: Callable[P, T]) -> Callable[P, T]:
+def eager[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Like `torch.compiler.disable`, which would import the compiler in every script and slow every call."""
     disabled: Callable[P, T] = torch._disable_dynamo(function)
 

@@ -7,7 +7,7 @@ import traceback
 import weakref
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -24,10 +24,8 @@ from roundel.torch.optim.sparse import SparseOptimizer
 from roundel.torch.reducer import Options, Reducer
 from roundel.torch.table_handle import TableHandle, refuse_tables
 
-OptimizerT = TypeVar("OptimizerT", bound=torch.optim.Optimizer)
 
-
-def DistributedOptimizer(
+def DistributedOptimizer[OptimizerT: torch.optim.Optimizer](
     optimizer: OptimizerT,
     named_parameters: Iterable[tuple[str, torch.Tensor]] | None = None,
     compression: AnyCompressor | Codec = NoneCompressor,

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -13,10 +13,8 @@ from roundel.comm.matching import Announcement
 from roundel.comm.operation import Operation, Steps
 from roundel.comm.transports.interfaces import Tensors, Transport
 
-T = TypeVar("T")
 
-
-class Collective(Operation[T]):
+class Collective[T](Operation[T]):
     """Either `run` it, or `start` it and leave its tensors alone until `wait`."""
 
     __slots__ = ("_after", "_sequencer")

@@ -2,15 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
 
 import torch
 
 from roundel.comm.operation import Steps
 from roundel.comm.transports.interfaces import Finish, Tensors, complete
 from roundel.comm.transports.packing import flatten
-
-T = TypeVar("T")
 
 LANE_BYTES = 4 << 20
 POD_BYTES = 16 << 20  # Within a pod, this takes about as long.
@@ -68,7 +65,7 @@ def select(tensors: Tensors, part: Part) -> Tensors:
     return [tensors[position] if some is None else flatten(tensors[position])[some] for position, some in part]
 
 
-def move(parts: Sequence[Part], begin: Callable[[Part], Finish], result: T, *, in_steps: bool) -> T | Steps[T]:
+def move[T](parts: Sequence[Part], begin: Callable[[Part], Finish], result: T, *, in_steps: bool) -> T | Steps[T]:
     """A part is begun before the last is finished, so the work within pods overlaps the traffic between them."""
 
     def steps() -> Steps[T]:

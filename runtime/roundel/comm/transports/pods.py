@@ -6,7 +6,7 @@ lanes share that work.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate
 
 import torch
 import torch.distributed as dist
@@ -24,9 +24,6 @@ from roundel.comm.transports.relay import Relay
 from roundel.comm.transports.shared_memory import SharedMemory
 from roundel.comm.transports.tree import Tree
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
 NETWORKS: dict[str, type[Mesh] | type[Gloo]] = {"tcp": Mesh, "gloo": Gloo}
 
 _CONNECTED_AT_ONCE = 64  # More ranks connect each to each only if an alltoall needs it.
@@ -34,7 +31,7 @@ _SHARED_OUT_BYTES = 32 << 10  # A smaller allreduce takes the first lane alone.
 _RELAYED_BYTES = 1 << 20  # In a lane. Less is over before a second thread has woken.
 
 
-def _naming_the_lost(method: Callable[Concatenate["Pods", P], T]) -> Callable[Concatenate["Pods", P], T]:
+def _naming_the_lost[**P, T](method: Callable[Concatenate["Pods", P], T]) -> Callable[Concatenate["Pods", P], T]:
     """A rank that breaks off may only be passing a failure on. The tree knows the first."""
 
     def guarded(self: "Pods", /, *args: P.args, **kwargs: P.kwargs) -> T:

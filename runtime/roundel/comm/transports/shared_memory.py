@@ -13,7 +13,7 @@ from roundel.comm.errors import RankLostError
 from roundel.comm.members import Members
 from roundel.comm.settings import count_cores
 from roundel.comm.transports.native import NativeTransport
-from roundel.telemetry.keeping import is_own_user
+from roundel.telemetry.keeping import is_own_user, new_file
 
 # Small chunks stay in the cache. When ranks share cores each barrier costs a context switch, so few are better.
 _CHUNK_BYTES = 128 << 10
@@ -53,7 +53,7 @@ class SharedMemory(NativeTransport):
 
 
 def _offer(store: dist.Store, key: str, attach: Callable[[int, int], None], *, guests: int, timeout: float) -> None:
-    fd = os.memfd_create("roundel")
+    fd = new_file("roundel")
     os.ftruncate(fd, Window.file_bytes(guests + 1))
     chunk_bytes = _CROWDED_CHUNK_BYTES if guests >= count_cores() else _CHUNK_BYTES
     attach(fd, chunk_bytes)
