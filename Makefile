@@ -49,7 +49,11 @@ chart: ## Package the chart into dist/, with REGISTRY's image as its default
 wheel: setup ## Build a wheel into dist/, for this Python and any torch
 	$(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir dist .
 
-test: lint test-fast test-recovery test-tensorflow test-sanitizers test-install test-cluster ## Everything that CI runs
+# The cluster's images are built meanwhile. If that fails, test-cluster says why.
+test: lint ## Everything that CI runs
+	hack/cluster images & $(MAKE) test-fast test-recovery test-tensorflow test-sanitizers test-install; \
+		status=$$?; wait; exit $$status
+	$(MAKE) test-cluster
 
 test-fast: setup ## The quick tests
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --timeout 120

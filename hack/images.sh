@@ -112,9 +112,10 @@ build_images() {
   echo "$digest" >"$STORE/built"
 }
 
-build_horovod() {
+build_horovod() { # On the image that has both frameworks already, which spares the disk a second copy of them.
+  build_tensorflow
   say "building the Horovod image, which takes some minutes the first time"
-  build roundel-horovod horovod "${HOST_TORCH[@]}"
+  build roundel-horovod horovod "${HOST_TORCH[@]}" --build-arg BASE=localhost/roundel-tensorflow
 }
 
 build_tensorflow() {
@@ -145,6 +146,10 @@ load_into() { # NODE FOLDER: sends only the layers that the node lacks.
 load_images() { # NAME...
   local image node folder=$STORE/oci-$1 loads=()
   say "loading into the nodes: $*"
+  if [[ ! -d $folder ]]; then # It starts with links to the layers that it shares with the first images.
+    mkdir -p "$folder/blobs"
+    [[ $1 == "${IMAGES[0]}" ]] || cp -al "$STORE/oci-${IMAGES[0]}/blobs" "$folder"
+  fi
   for image; do export_image "$image" "$folder"; done
   for node in "${NODES[@]}"; do
     logged "load-node$node" load_into "$node" "$folder" &

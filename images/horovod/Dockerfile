@@ -4,13 +4,14 @@
 ARG BASE=python:3.14-slim-bookworm
 
 FROM ${BASE} AS frameworks
+USER root
 ENV PIP_NO_CACHE_DIR=1
 # pip's options for finding torch's CPU build.
 ARG TORCH_SOURCE="--index-url https://download.pytorch.org/whl/cpu"
 # Horovod is compiled against these very versions. They stand here so that no other change compiles it again.
 RUN pip install --no-deps $TORCH_SOURCE torch==2.16.0 \
     && pip install torch==2.16.0 'tensorflow-cpu==2.22.*' 'numpy<2.6' cloudpickle psutil pyyaml cffi packaging \
-    && useradd --uid 65532 --user-group --create-home roundel
+    && (id roundel || useradd --uid 65532 --user-group --create-home roundel)
 
 FROM frameworks AS build
 WORKDIR /src

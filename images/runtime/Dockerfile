@@ -64,7 +64,7 @@ RUN case "$TENSORFLOW-$FLAVOUR" in \
       *) echo "TENSORFLOW is yes or no, and TensorFlow 2.22 needs FLAVOUR=cpu or cuda12" >&2 && exit 1 ;; \
     esac \
     && pip install --no-cache-dir --constraint /opt/roundel/constraints.txt "$package==2.22.*" torch && pip check \
-    && python -c 'import torch; assert (torch.version.cuda or "12.").startswith("12."), torch.version.cuda'
+    && { [ "$FLAVOUR" = cpu ] || python -c 'import torch; assert torch.version.cuda[:3] == "12.", torch.version.cuda'; }
 ARG PACKAGES=""
 RUN [ -z "$PACKAGES" ] || pip install --no-cache-dir --constraint /opt/roundel/constraints.txt $PACKAGES torch
 COPY --from=build /wheel /tmp/wheel

@@ -20,25 +20,28 @@ def run(*command, **options):
 
 
 def install(folder, *requirements):
+    """Of an earlier installation there, only what Roundel depends on stays."""
     run(sys.executable, "-m", "venv", "--without-pip", folder / "venv")
-    run(sys.executable, "-m", "pip", "--python", folder / "venv/bin/python", "install", "--no-compile", *requirements)
+    pip = sys.executable, "-m", "pip", "--python", folder / "venv/bin/python"
+    run(*pip, "uninstall", "--yes", "roundel")
+    run(*pip, "install", "--no-compile", *requirements)
     return folder / "venv/bin"
 
 
-@pytest.fixture
-def folder(tmp_path):
-    yield tmp_path
-    shutil.rmtree(tmp_path)  # It holds a whole torch.
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    yield (path := tmp_path_factory.mktemp("install"))
+    shutil.rmtree(path)  # It holds a whole torch.
 
 
 @pytest.mark.parametrize(
     "source", [f"{WHEEL}[torch,examples]", f"roundel[torch,examples] @ git+{ROOT.as_uri()}"], ids=["wheel", "git"]
 )
-def test_it_trains_the_dlrm_example(folder, source):
+def test_it_trains_the_dlrm_example(folder, tmp_path, source):
     programs = install(folder, "--constraint", ROOT / "constraints.txt", source)
-    shutil.copytree(ROOT / "examples/dlrm", folder / "examples/dlrm")
-    assert "is valid" in run(programs / "kubectl-roundel", "validate", "examples/dlrm/job.yaml", cwd=folder)
-    output = run(programs / "roundel", "run", "examples/dlrm/job.yaml", cwd=folder)
+    shutil.copytree(ROOT / "examples/dlrm", tmp_path / "examples/dlrm")
+    assert "is valid" in run(programs / "kubectl-roundel", "validate", "examples/dlrm/job.yaml", cwd=tmp_path)
+    output = run(programs / "roundel", "run", "examples/dlrm/job.yaml", cwd=tmp_path)
     assert float(re.search(r"AUC (\S+)", output)[1]) > 0.78
 
 
