@@ -9,7 +9,7 @@ SCRIPTS := .ci/run hack/cluster hack/build-images $(wildcard hack/*.sh images/*/
 PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
 .PHONY: help setup demo cluster-demo cluster-up cluster-down test test-fast test-recovery test-tensorflow test-sanitizers \
-	test-cluster test-gpu lint format bench horovod-numbers bench-cluster crd constraints images chart wheel test-install
+	test-without-cluster cluster-images test-cluster test-gpu lint format bench horovod-numbers bench-cluster crd constraints images chart wheel test-install
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' Makefile
@@ -17,6 +17,8 @@ help: ## List the targets
 setup: .venv/.roundel ## Make .venv and build the kernels; every other target does this when it needs to
 
 .venv/.tools: constraints.txt .python-version
+	@$(PYTHON) -V 2>&1 | grep -qF 'Python $(PYTHON_VERSION).' || \
+		{ echo "Development needs Python $(PYTHON_VERSION), the newest that TensorFlow supports: make PYTHON=/path/to/it" >&2; exit 1; }
 	test -x $(BIN)/python$(PYTHON_VERSION) -a -x $(BIN)/pip || $(PYTHON) -m venv --clear .venv
 	$(PIP_INSTALL) --upgrade pip
 	$(PIP_INSTALL) --group dev
@@ -49,11 +51,16 @@ chart: ## Package the chart into dist/, with REGISTRY's image as its default
 wheel: setup ## Build a wheel into dist/, for this Python and any torch
 	$(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir dist .
 
-# The cluster's images are built meanwhile. If that fails, test-cluster says why.
 test: lint ## Everything that CI runs
-	hack/cluster images & $(MAKE) test-fast test-recovery test-tensorflow test-sanitizers test-install; \
-		status=$$?; wait; exit $$status
+	$(MAKE) -j2 test-without-cluster cluster-images
 	$(MAKE) test-cluster
+
+test-without-cluster:
+	$(MAKE) -j1 test-fast test-recovery test-tensorflow test-sanitizers test-install
+
+# If it fails, test-cluster says why.
+cluster-images:
+	-hack/cluster images
 
 test-fast: setup ## The quick tests
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --timeout 120

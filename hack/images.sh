@@ -80,7 +80,7 @@ fetch_torch() {
     zip -q torch-*.whl torch-*.dist-info/METADATA
     rm -r torch-*.dist-info
   )
-  find "$ROOT/.venv/lib" -path '*/site-packages/nvidia/*' -name '*.so*' -exec ln -f -t "$STORE/cuda" {} +
+  find "$ROOT/.venv/lib" -path '*/site-packages/nvidia/*' -name '*.so*' -exec sh -c 'ln -f -t "$0" "$@" || cp -f -t "$0" "$@"' "$STORE/cuda" {} +
   echo "$installed" >"$STORE/torch"
 }
 

@@ -13,12 +13,15 @@ FROM base AS dependencies
 ARG FLAVOUR=cpu
 # pip's options for finding torch's CPU build.
 ARG TORCH_SOURCE="--index-url https://download.pytorch.org/whl/cpu"
+# 2.14 is the last torch that is built for CUDA 12.
 ARG TORCH_CUDA12_SOURCE="--extra-index-url https://download.pytorch.org/whl/cu126"
 # torch's wheels for CUDA bring that and NCCL with them. The driver comes from the node; the providers are for RDMA.
 RUN case "$FLAVOUR" in \
       cpu) pip install --no-cache-dir --constraint /opt/roundel/constraints.txt --no-deps $TORCH_SOURCE torch ;; \
       cuda) ;; \
-      cuda12) pip install --no-cache-dir --constraint /opt/roundel/constraints.txt $TORCH_CUDA12_SOURCE torch ;; \
+      cuda12) sed -i 's/^torch==.*/torch==2.14.*/' /opt/roundel/constraints.txt \
+        && pip install --no-cache-dir --constraint /opt/roundel/constraints.txt $TORCH_CUDA12_SOURCE torch \
+        && python -c 'import torch; assert torch.version.cuda[:3] == "12.", torch.version.cuda' ;; \
       *) echo "FLAVOUR must be cpu, cuda or cuda12" >&2 && false ;; \
     esac \
     && if [ "$FLAVOUR" != cpu ]; then \
@@ -63,8 +66,7 @@ RUN case "$TENSORFLOW-$FLAVOUR" in \
       yes-cuda12) package='tensorflow[and-cuda]' ;; \
       *) echo "TENSORFLOW is yes or no, and TensorFlow 2.22 needs FLAVOUR=cpu or cuda12" >&2 && exit 1 ;; \
     esac \
-    && pip install --no-cache-dir --constraint /opt/roundel/constraints.txt "$package==2.22.*" torch && pip check \
-    && { [ "$FLAVOUR" = cpu ] || python -c 'import torch; assert torch.version.cuda[:3] == "12.", torch.version.cuda'; }
+    && pip install --no-cache-dir --constraint /opt/roundel/constraints.txt "$package==2.22.*" torch && pip check
 ARG PACKAGES=""
 RUN [ -z "$PACKAGES" ] || pip install --no-cache-dir --constraint /opt/roundel/constraints.txt $PACKAGES torch
 COPY --from=build /wheel /tmp/wheel

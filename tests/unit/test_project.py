@@ -66,3 +66,9 @@ def test_the_manual_names_every_metric():
 
 def test_every_example_manifest_is_valid():
     assert validate.run([str(each) for each in ROOT.glob("examples/*/job*.yaml")]) == 0
+
+
+def test_the_agent_loads_on_a_python_without_ctypes():
+    subprocess.run(
+        [sys.executable, "-c", "import sys; sys.modules['ctypes'] = None; import roundel.agent.pod"], check=True
+    )

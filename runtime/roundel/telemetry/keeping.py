@@ -1,6 +1,5 @@
 """How a rank gets memory that its agent holds on to."""
 
-import ctypes
 import os
 import socket
 import struct
@@ -11,7 +10,10 @@ _CLOSE_ON_EXEC = 1
 
 
 def new_file(label: str) -> int:
-    """A memfd. Pythons that were built for old systems, as conda's are, have no `os.memfd_create`."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(label)
+    import ctypes  # Conda's Pythons lack that function, and some others this module.
+
     if (fd := int(ctypes.CDLL(None, use_errno=True).memfd_create(label.encode(), _CLOSE_ON_EXEC))) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return fd
