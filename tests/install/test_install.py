@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -30,7 +31,15 @@ def install(folder, *requirements):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    yield (path := tmp_path_factory.mktemp("install"))
+    """torch and its CUDA libraries are 5 GB, so they are linked in where they can be. pip fetches all else."""
+    path, own = tmp_path_factory.mktemp("install"), Path(sysconfig.get_path("purelib"))
+    if own.stat().st_dev == path.stat().st_dev:
+        (site := path / "venv" / own.relative_to(sys.prefix)).mkdir(parents=True)
+        heavy = [
+            each for each in own.iterdir() if re.match(r"nvidia|(torch|torchgen|functorch|triton)(-|$)", each.name)
+        ]
+        run("cp", "--archive", "--link", *heavy, site)
+    yield path
     shutil.rmtree(path)  # It holds a whole torch.
 
 
