@@ -152,7 +152,8 @@ def main() -> None:
     times = {}
     for threads, library in itertools.product((1, 2), ("roundel", "fbgemm", "torch")):
         env = {"OMP_NUM_THREADS": str(threads)} | ({} if library == "roundel" else harness.TUNED_ALLOCATOR)
-        times[library, threads] = peers.run("embedding", peers.Setting(library), (1, 1), env)
+        setting = peers.Setting(library, peers.FOR_FBGEMM if library == "fbgemm" else {})
+        times[library, threads] = peers.run("embedding", setting, (1, 1), env)
     rows: list[list[str | float]] = []
     for case in map(str, CASES):
         ours = [times["roundel", threads][case] for threads in (1, 2)]

@@ -16,6 +16,7 @@ from benchmarks.harness import Timings
 
 FOLDER = Path(__file__).parents[1] / ".cache" / "peers"
 ROUNDS = 3
+FOR_FBGEMM = {"PYTHONPATH": f"{FOLDER / 'older-torch'}:{FOLDER / 'site'}"}
 
 _OPEN_MPI = ["mpirun.openmpi", "--allow-run-as-root", "--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]
 _MPICH = [str(FOLDER / "mpich/bin/mpiexec"), "-launcher", "fork", "-hosts", "127.0.0.1", "-bind-to", "core"]

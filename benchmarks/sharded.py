@@ -130,7 +130,9 @@ def main() -> None:
     tuned, calm = harness.TUNED_ALLOCATOR, peers.TORCH_GLOO[1].env
     contestants = {
         "Roundel": peers.ROUNDEL,
-        "TorchRec": [peers.Setting("gloo", {**tuned, **calm, "PLAN": plan}) for plan in ("table", "row")],
+        "TorchRec": [
+            peers.Setting("gloo", {**tuned, **calm, **peers.FOR_FBGEMM, "PLAN": plan}) for plan in ("table", "row")
+        ],
         "Horovod": [
             dataclasses.replace(peers.HOROVOD_MPI[2], env={**tuned, **calm, **dense}) for dense in ({}, {"DENSE": "1"})
         ],

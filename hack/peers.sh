@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds what the benchmarks compare Roundel with, under .cache/peers: Horovod (Open MPI and Gloo), mpi4py, MPICH,
 # FBGEMM and TorchRec.
-# They run on .venv's Python, torch and TensorFlow. It needs root on Debian or a relative, and micromamba.
+# They run on .venv's Python, TensorFlow and, but for the last two, torch. It needs root on Debian or a relative, and micromamba.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export PATH=$PWD/.venv/bin:$PATH
@@ -21,6 +21,8 @@ pip install --quiet --target "$peers/site" cloudpickle psutil cffi wheel 'setupt
 # Left to itself, TorchRec would fetch the CUDA builds of FBGEMM and torch.
 pip install --quiet --no-deps --target "$peers/site" fbgemm-gpu-cpu==1.9.0 torchrec==1.9.2 pyre-extensions \
   typing-inspect tensordict torchmetrics lightning-utilities tqdm iopath portalocker pyvers orjson importlib_metadata zipp
+# FBGEMM loads only into the torch that it was built for.
+pip install --quiet --no-compile --target "$peers/older-torch" torch==2.14.1
 
 cd "$peers/source"
 pip download --quiet --no-deps --no-build-isolation --no-binary horovod horovod==0.28.1
