@@ -1,5 +1,7 @@
+import functools
 import re
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -34,12 +36,18 @@ def test_the_synthetic_benchmark_prints_each_ranks_rate_and_the_total():
     assert len(ranks) == 2 and min(ranks) > 0 and total == pytest.approx(sum(ranks), abs=0.2)
 
 
-def test_the_transformer_learns_about_as_well_with_every_compressor(tmp_path):
-    def loss(compression):
-        script = ["examples/transformer/train.py", "--steps=100", "--batch-size=8", f"--compression={compression}"]
-        output = run("--workers=2", f"--checkpoint-dir={tmp_path / compression}", "--", sys.executable, *script)
-        return float(re.search(r"loss (\S+) nats", output)[1])
+@functools.cache
+def transformer_loss(compression):
+    script = ["examples/transformer/train.py", "--steps=100", "--batch-size=8", f"--compression={compression}"]
+    with tempfile.TemporaryDirectory() as folder:
+        output = run("--workers=2", f"--checkpoint-dir={folder}", "--", sys.executable, *script)
+    return float(re.search(r"loss (\S+) nats", output)[1])
 
-    plain = loss("none")
-    assert plain < 2.4  # The bytes' frequencies alone give 3.26.
-    assert max(map(loss, ["bf16", "topk", "randomk", "onebit"])) < 1.08 * plain
+
+def test_the_transformer_learns():
+    assert transformer_loss("none") < 2.4  # The bytes' frequencies alone give 3.26.
+
+
+@pytest.mark.parametrize("compression", ["bf16", "topk", "randomk", "onebit"])
+def test_the_transformer_learns_about_as_well_with_every_compressor(compression):
+    assert transformer_loss(compression) < 1.08 * transformer_loss("none")
