@@ -9,7 +9,7 @@ SCRIPTS := .ci/run hack/cluster hack/build-images $(wildcard hack/*.sh images/*/
 PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
 .PHONY: help setup demo cluster-demo cluster-up cluster-down test test-fast test-recovery test-tensorflow test-sanitizers \
-	test-without-cluster cluster-images test-cluster test-gpu lint format bench horovod-numbers bench-cluster crd constraints images chart wheel test-install
+	cluster-base cluster-images test-cluster test-gpu lint format bench horovod-numbers bench-cluster crd constraints images chart wheel test-install
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' Makefile
@@ -51,15 +51,16 @@ chart: ## Package the chart into dist/, with REGISTRY's image as its default
 wheel: setup ## Build a wheel into dist/, for this Python and any torch
 	$(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir dist .
 
-test: lint ## Everything that CI runs
-	$(MAKE) -j2 test-without-cluster cluster-images
-	$(MAKE) test-cluster
+# What is mostly compiling and installing runs two at a time. Tests of real processes have time limits, so they run alone.
+test: ## Everything that CI runs
+	$(MAKE) -j2 cluster-images lint test-sanitizers test-install
+	$(MAKE) -j1 test-fast test-recovery test-tensorflow test-cluster
 
-test-without-cluster:
-	$(MAKE) -j1 test-fast test-recovery test-tensorflow test-sanitizers test-install
+# If one of these fails, test-cluster says why.
+cluster-base:
+	-hack/cluster base
 
-# If it fails, test-cluster says why.
-cluster-images:
+cluster-images: cluster-base setup
 	-hack/cluster images
 
 test-fast: setup ## The quick tests

@@ -10,15 +10,16 @@ HOST_TORCH=(
   --build-arg "TORCH_SOURCE=--no-index --find-links /run/wheels"
 )
 
-# buildah writes under /var/lib whatever its --root, and leaves mounts, so it gets a mount namespace of its own.
-builder() {
+# buildah and skopeo write under /var/lib wherever their store is, and leave mounts, so they get a namespace of their own.
+apart() {
   mkdir -p "$STORE"/{var,tmp}
   printf '[network]\nnetwork_config_dir = "%s"\n' "$STORE/tmp" >"$STORE/containers.conf"
   # shellcheck disable=SC2016
   TMPDIR=$STORE/tmp CONTAINERS_CONF=$STORE/containers.conf \
-    unshare --mount --propagation private sh -ec 'mount --bind "$0" /var/lib; exec "$@"' "$STORE/var" \
-    buildah --root "$STORE/layers" --runroot "$STORE/run" --storage-driver overlay "$@"
+    unshare --mount --propagation private sh -ec 'mount --bind "$0" /var/lib; exec "$@"' "$STORE/var" "$@"
 }
+
+builder() { apart buildah --root "$STORE/layers" --runroot "$STORE/run" --storage-driver overlay "$@"; }
 
 bud() { logged "image-$1" builder bud --isolation chroot --tag "localhost/$1" "${@:2}"; }
 
@@ -79,8 +80,10 @@ fetch_torch() {
     sed -i -E '/^Requires-Dist: (nvidia-|cuda-|triton)/d' torch-*.dist-info/METADATA
     zip -q torch-*.whl torch-*.dist-info/METADATA
     rm -r torch-*.dist-info
+    zip -q -d torch-*.whl torch/lib/libtorch_cuda.so || (($? == 12)) # A build for the CPU has none.
   )
-  find "$ROOT/.venv/lib" -path '*/site-packages/nvidia/*' -name '*.so*' -exec sh -c 'ln -f -t "$0" "$@" || cp -f -t "$0" "$@"' "$STORE/cuda" {} +
+  find "$ROOT/.venv/lib" \( -path '*/site-packages/nvidia/*.so*' -o -name libtorch_cuda.so \) -type f \
+    -exec sh -c 'ln -f -t "$0" "$@" || cp -f -t "$0" "$@"' "$STORE/cuda" {} +
   echo "$installed" >"$STORE/torch"
 }
 
@@ -96,17 +99,21 @@ sources_digest() {
     operator runtime -type f -not -name '*.pyc' -print0 | sort -z | xargs -0 sha256sum | sha256sum)
 }
 
-build_images() {
-  local digest
-  digest=$(sources_digest)
-  [[ $(cat "$STORE/built" 2>/dev/null) != "$digest" ]] || return 0
+build_without_torch() {
   image_id pause >/dev/null || build_pause
   image_id "base-$PYTHON_VERSION" >/dev/null || build_base
   say "building the images' changed layers"
   # The builds trust what the host trusts.
   printf '[global]\ncert = /run/host-ca.crt\n' >"$STORE/pip.conf"
-  fetch_torch
   build roundel-operator operator
+}
+
+build_images() {
+  local digest
+  digest=$(sources_digest)
+  [[ $(cat "$STORE/built" 2>/dev/null) != "$digest" ]] || return 0
+  build_without_torch
+  fetch_torch
   build plain-torch runtime "${HOST_TORCH[@]}" --target dependencies
   build roundel-runtime runtime "${HOST_TORCH[@]}"
   echo "$digest" >"$STORE/built"
@@ -128,34 +135,45 @@ build_trainers() {
   build roundel-trainers runtime "${HOST_TORCH[@]}" --build-arg "PACKAGES=transformers accelerate lightning"
 }
 
-export_image() { # NAME FOLDER: an OCI folder, where images share layers and an unchanged layer is not written again.
-  local id
-  id=$(image_id "$1")
-  [[ $(cat "$2/$1.id" 2>/dev/null) != "$id" ]] || return 0
-  logged "export-$1" builder push --disable-compression "localhost/$1" "oci:$2:$(node_image_name "$1")"
-  echo "$id" >"$2/$1.id"
+build_for_tests() {
+  local image
+  build_images
+  build_trainers
+  build_horovod
+  for image in "${IMAGES[@]}" roundel-{trainers,tensorflow,horovod}; do export_image "$image"; done
 }
 
-load_into() { # NODE FOLDER: sends only the layers that the node lacks.
-  local have
+# To an OCI folder, with its layers in one that all share. buildah would compress them, and so write each again every time.
+export_image() { # NAME
+  rm -rf "$STORE/oci/$1"
+  mkdir -p "$STORE"/{oci,blobs}
+  logged "export-$1" apart skopeo copy --dest-oci-accept-uncompressed-layers --dest-shared-blob-dir "$STORE/blobs" \
+    "containers-storage:[overlay@$STORE/layers+$STORE/run]localhost/$1" "oci:$STORE/oci/$1:$(node_image_name "$1")"
+}
+
+blobs_in() { grep -oP '"digest":"\Ksha256:\w+' "$STORE/$1" | sed 's|sha256:|blobs/sha256/|'; }
+
+load_into() { # NODE NAME: sends only the layers that the node lacks.
+  local have manifest
   have=$(in_box "node$1" ctr --namespace k8s.io content list --quiet | cut -d: -f2)
-  (cd "$2" && find oci-layout index.json blobs -type f | grep -vFf <(echo "${have:-none}") | tar -c -T -) |
+  manifest=$(blobs_in "oci/$2/index.json")
+  { echo "$manifest"; blobs_in "$manifest" | sort -u | grep -vFf <(echo "${have:-none}") || true; } |
+    tar -c -C "$STORE/oci/$2" oci-layout index.json -C "$STORE" -T - |
     in_box "node$1" ctr --namespace k8s.io images import -
 }
 
 load_images() { # NAME...
-  local image node folder=$STORE/oci-$1 loads=()
+  local image node loads
   say "loading into the nodes: $*"
-  if [[ ! -d $folder ]]; then # It starts with links to the layers that it shares with the first images.
-    mkdir -p "$folder/blobs"
-    [[ $1 == "${IMAGES[0]}" ]] || cp -al "$STORE/oci-${IMAGES[0]}/blobs" "$folder"
-  fi
-  for image; do export_image "$image" "$folder"; done
-  for node in "${NODES[@]}"; do
-    logged "load-node$node" load_into "$node" "$folder" &
-    loads+=($!)
+  for image; do
+    export_image "$image"
+    loads=()
+    for node in "${NODES[@]}"; do
+      logged "load-node$node" load_into "$node" "$image" &
+      loads+=($!)
+    done
+    for node in "${loads[@]}"; do wait "$node"; done
   done
-  for node in "${loads[@]}"; do wait "$node"; done
 }
 
 tag_operator_build() { # A tag for each build makes Helm replace a running operator.

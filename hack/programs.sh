@@ -9,7 +9,7 @@ CONDA_PACKAGES=(
 UNPACKED_PACKAGES=(containerd runc containernetworking-plugins)
 declare -A PACKAGE_OF=(
   [buildah]=buildah [mmdebstrap]=mmdebstrap [iptables]=iptables [ip]=iproute2 [openssl]=openssl [pgrep]=procps
-  [gcc]=gcc [zip]=zip [unzip]=unzip
+  [gcc]=gcc [skopeo]=skopeo [zip]=zip [unzip]=unzip
 )
 
 check() {
