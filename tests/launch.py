@@ -96,9 +96,12 @@ def _rank(writer, variables, init, cores, call):
 
 
 def wait_until(condition, seconds=60):
-    """Gives the condition's first true value."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.05)
-    return value
+    """Gives the condition's first true value. A costly one is checked less often, to leave the processors free."""
+    start = time.monotonic()
+    while True:
+        asked = time.monotonic()
+        if value := condition():
+            return value
+        now = time.monotonic()
+        assert now - start < seconds, f"still false after {seconds} s"
+        time.sleep(max(0.05, min(8 * (now - asked), (now - start) / 5, 1.5)))

@@ -148,6 +148,7 @@ def fit_with_everything(directory, epochs, steps):
     return state, float(np.mean((model(keys) - labels) ** 2))
 
 
+@pytest.mark.timeout(600)
 def test_replicas_stay_bit_identical_over_1000_steps_and_resume_with_what_was_unsent(tmp_path):
     first, second = on_ranks("1x2", fit_with_everything, tmp_path / "unbroken", 4, 250)
     assert first == second and first[1] < 0.1
