@@ -122,7 +122,7 @@ build_images() {
 build_horovod() { # On the image that has both frameworks already, which spares the disk a second copy of them.
   build_tensorflow
   say "building the Horovod image, which takes some minutes the first time"
-  build roundel-horovod horovod "${HOST_TORCH[@]}" --build-arg BASE=localhost/roundel-tensorflow
+  build roundel-horovod horovod "${HOST_TORCH[@]}" --build-arg BASE=localhost/roundel-tensorflow --build-arg OPTIMISE=-O0
 }
 
 build_tensorflow() {

@@ -19,6 +19,8 @@ RUN apt-get update && apt-get install -y --no-install-recommends g++ make cmake 
     && pip download --no-deps --no-build-isolation --no-binary horovod horovod==0.28.1 \
     && tar --no-same-owner --strip-components 1 -xf horovod-0.28.1.tar.gz
 COPY images/horovod/patch.sh /tmp/
+# The tests' image is built with -O0, which is quicker to compile.
+ARG OPTIMISE=-O3
 RUN /tmp/patch.sh \
     && HOROVOD_WITH_PYTORCH=1 HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITHOUT_MXNET=1 HOROVOD_WITH_GLOO=1 \
       HOROVOD_WITHOUT_MPI=1 MAKEFLAGS="-j$(nproc)" pip wheel --no-deps --no-build-isolation --wheel-dir /wheel .

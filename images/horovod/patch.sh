@@ -10,3 +10,4 @@ sed -i '/xla_mpi_ops.cc/d' horovod/tensorflow/CMakeLists.txt
 sed -i 's/torch.version.cuda is not None/False/' cmake/Modules/FindPytorch.cmake
 # The same optimisation, without the debugging information that takes much of the time.
 sed -i "s/'RelWithDebInfo'/'Release'/" setup.py
+sed -i "/^project(/a set(CMAKE_CXX_FLAGS_RELEASE \"${OPTIMISE:--O3} -DNDEBUG\")" CMakeLists.txt
