@@ -51,9 +51,10 @@ chart: ## Package the chart into dist/, with REGISTRY's image as its default
 wheel: setup ## Build a wheel into dist/, for this Python and any torch
 	$(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir dist .
 
-# What is mostly compiling and installing runs two at a time. Tests of real processes have time limits, so they run alone.
+# What is mostly compiling and installing runs two at a time. The other tests have tight time limits, so they follow.
 test: ## Everything that CI runs
-	$(MAKE) -j2 cluster-images lint test-sanitizers test-install
+	$(MAKE) -j2 lint cluster-base test-sanitizers
+	$(MAKE) -j2 cluster-images test-install
 	$(MAKE) -j1 test-fast test-recovery test-tensorflow test-cluster
 
 # If one of these fails, test-cluster says why.
@@ -93,7 +94,7 @@ test-install: wheel ## Install the wheel, and from git, and train outside the ch
 test-cluster: CLUSTER_TESTS = $(BIN)/pytest tests/cluster --timeout 300 -o timeout_func_only=true
 test-cluster: setup ## The tests on the local Kubernetes
 	if hack/cluster check; then \
-		hack/cluster around sh -c '$(CLUSTER_TESTS) -m alone && $(CLUSTER_TESTS) -m "not alone" --numprocesses 4'; \
+		hack/cluster around sh -c '$(CLUSTER_TESTS) -m alone; first=$$?; $(CLUSTER_TESTS) -m "not alone" --numprocesses 4 && exit $$first'; \
 	else test "$$CI" != true; fi
 
 # Uses the Python on the machine and fetches nothing. It needs torch, safetensors, pytest, nanobind and CMake.

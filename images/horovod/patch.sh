@@ -8,6 +8,6 @@ sed -i '/^add_library(/i set(CMAKE_CXX_STANDARD 20)' horovod/torch/CMakeLists.tx
 sed -i '/xla_mpi_ops.cc/d' horovod/tensorflow/CMakeLists.txt
 # Even where torch is built for CUDA and nvcc is found.
 sed -i 's/torch.version.cuda is not None/False/' cmake/Modules/FindPytorch.cmake
-# The same optimisation, without the debugging information that takes much of the time.
+# Without the debugging information that takes much of the time.
 sed -i "s/'RelWithDebInfo'/'Release'/" setup.py
 sed -i "/^project(/a set(CMAKE_CXX_FLAGS_RELEASE \"${OPTIMISE:--O3} -DNDEBUG\")" CMakeLists.txt

@@ -31,6 +31,7 @@ def test_a_script_that_always_fails_is_restarted_exactly_as_often_as_allowed(nam
     assert "rank 1 failed first" in namespace.logs("exits")
 
 
+@pytest.mark.alone
 def test_a_failing_probe_and_a_failing_init_container_are_the_jobs_own_failures(namespace):
     probe = {"tcpSocket": {"port": 8000}, "periodSeconds": 1, "failureThreshold": 2}
     namespace.apply(

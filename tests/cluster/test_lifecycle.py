@@ -64,6 +64,7 @@ def test_a_job_applied_again_under_its_name_gets_a_new_checkpoint_folder(namespa
     assert folders[0] != folders[1]
 
 
+@pytest.mark.alone
 def test_a_job_can_be_created_suspended_edited_resumed_and_suspended_again(namespace):
     namespace.claim()
     namespace.apply(puppet(spec={"suspend": True}, image="mistaken:1"))
