@@ -13,6 +13,7 @@ SLEEP = ["sleep", "600"]
 RESTRICTED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 
 
+@pytest.mark.alone  # A rank that takes over a second to exit is stopped, and has no exit code.
 def test_a_script_that_raises_fails_the_job_with_its_rank_and_traceback(namespace):
     script = """
         import roundel.torch as rd

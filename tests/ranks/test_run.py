@@ -117,8 +117,11 @@ def test_lines_stay_whole_and_carry_their_rank():
     assert re.findall(r"\[rank 3\] (.*)", done.stderr) == ["10%", "20%", "\ufffd no newline"]
 
 
-@pytest.mark.parametrize(("teardown", "knows"), [("os._exit(1)", False), ("time.sleep(600)", True)])
-def test_the_rank_that_raised_first_is_blamed_even_if_it_exits_last(teardown, knows):
+@pytest.mark.parametrize(
+    ("teardown", "knows", "lag"),
+    [("os._exit(1)", False, 0), ("time.sleep(600)", True, 0), ("time.sleep(600)", True, 3)],
+)
+def test_the_rank_that_raised_first_is_blamed_even_if_it_exits_last(teardown, knows, lag):
     script = f"""
         import atexit, os, pathlib, time, roundel.telemetry
         def wait_for(text):
@@ -131,6 +134,7 @@ def test_the_rank_that_raised_first_is_blamed_even_if_it_exits_last(teardown, kn
             atexit.register(linger)
             raise ValueError("the cause")
         wait_for("the cause")
+        time.sleep({lag})  # As on a busy node.
         if {knows}:
             roundel.telemetry.note_peer_lost()
         raise ConnectionError("an effect")

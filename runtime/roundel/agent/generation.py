@@ -145,12 +145,17 @@ class Generation:
             self._saving_until = time.monotonic() + _SIGNAL_SHARE * self._start.config.saving_seconds
             self._tell(block.SAVE_ASKED, 1)
         else:
-            self.stop(delay, grace=self._start.config.saving_seconds)
+            self._signal_after(delay, self._start.config.saving_seconds)
 
-    def stop(self, delay: float = SETTLE_SECONDS, *, grace: float | None = None) -> None:
+    def stop(self, delay: float = SETTLE_SECONDS) -> None:
+        """After a failure, here or on another worker."""
+        for process in self.processes:
+            process.is_suspected = True
+        self._signal_after(delay, self._start.config.grace_seconds)
+
+    def _signal_after(self, delay: float, grace: float) -> None:
         at = time.monotonic() + delay
         if self._signals_due is None:
-            grace = self._start.config.grace_seconds if grace is None else grace
             self._signals_due = {signal.SIGTERM: at, signal.SIGKILL: at + grace}
         elif signal.SIGTERM in self._signals_due:
             self._signals_due[signal.SIGTERM] = min(at, self._signals_due[signal.SIGTERM])
@@ -169,7 +174,7 @@ class Generation:
         elif failures := [process.failure.failure for process in self.processes if process.failure]:
             self.stop(0 if any(each.is_certain for each in failures) else SETTLE_SECONDS)
         elif self._signals_due is None and (self._has_saved() or now > (self._saving_until or now)):
-            self.stop(0)
+            self._signal_after(0, self._start.config.grace_seconds)
         elif not self.stopping and now - self._looked_at > _LOOK_SECONDS:
             self._looked_at = now
             any(self._refuses(linux.command_line(pid)) for pid in linux.descendants())

@@ -15,7 +15,7 @@ from roundel.agent.logs import Relay
 from roundel.agent.printable import as_text
 from roundel.agent.protocol import Failure
 
-# An older traceback is taken for one that the script handled: before its own exit, or before it was stopped.
+# An older traceback is taken for one that the script handled. The shorter time is for a stop that no failure led to.
 _TEARDOWN_SECONDS, _JUST_RAISED_SECONDS = 10.0, 3.0
 
 
@@ -59,6 +59,7 @@ class Process:
         self.ended = False
         self.completed = False  # It exited 0, and not because it was told to.
         self.failure: Dated | None = None
+        self.is_suspected = False  # Something has failed, and this process may be the cause.
         self._label, self._worker, self._rank = label, worker, rank
         self._oom_kills = linux.oom_kills()
         self._signalled_at: float | None = None
@@ -107,7 +108,8 @@ class Process:
         """A rank that raises often exits after the ranks that die of it, so its traceback's time counts."""
         moment, stopped_at, raised_at = exited_at, self._signalled_at, errors.traceback_at
         cut_short = code < 0 and stopped_at is not None and stopped_at <= exited_at
-        if raised_at and stopped_at and cut_short and stopped_at - raised_at < _JUST_RAISED_SECONDS:
+        recently = _TEARDOWN_SECONDS if self.is_suspected else _JUST_RAISED_SECONDS
+        if raised_at and stopped_at and cut_short and stopped_at - raised_at < recently:
             moment = raised_at
         elif raised_at and code > 0 and exited_at - raised_at < _TEARDOWN_SECONDS:
             moment = raised_at = min(raised_at, exited_at)
