@@ -91,11 +91,8 @@ build/sanitize/%: Makefile $(CSRC) tests/native/ranks.cpp
 test-install: wheel ## Install the wheel, and from git, and train outside the checkout. OTHER_TORCH=2.11.0 tries that too
 	$(BIN)/pytest tests/install --timeout 1500
 
-test-cluster: CLUSTER_TESTS = $(BIN)/pytest tests/cluster --timeout 300 -o timeout_func_only=true
 test-cluster: setup ## The tests on the local Kubernetes
-	if hack/cluster check; then \
-		hack/cluster around sh -c '$(CLUSTER_TESTS) -m alone; first=$$?; $(CLUSTER_TESTS) -m "not alone" --numprocesses 4 && exit $$first'; \
-	else test "$$CI" != true; fi
+	$(BIN)/pytest tests/cluster --timeout 300 -o timeout_func_only=true
 
 # Uses the Python on the machine and fetches nothing. It needs torch, safetensors, pytest, nanobind and CMake.
 test-gpu: PYTHON = python3

@@ -10,9 +10,6 @@ from tests.cluster.kube import CLUSTER, Namespace, Operator, Refused, inside
 
 @pytest.fixture(scope="session")
 def cluster():
-    if "ROUNDEL_CLUSTER_IS_FRESH" in os.environ:
-        yield
-        return
     check = subprocess.run([CLUSTER, "check"], capture_output=True, text=True)
     if check.returncode:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(check.stderr.strip())
@@ -26,8 +23,7 @@ def cluster():
 
 
 @pytest.fixture
-def operator(cluster, request):
-    assert request.node.get_closest_marker("alone"), "other tests need the operator"
+def operator(cluster):
     yield (handle := Operator())
     handle.restore()
 

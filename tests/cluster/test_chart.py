@@ -5,8 +5,6 @@ import pytest
 from tests.cluster.kube import ROOT, Refused, inside, manifest, prometheus, puppet
 from tests.launch import wait_until
 
-pytestmark = pytest.mark.alone
-
 CHART = ROOT / "charts/roundel"
 OPERATOR = "system:serviceaccount:roundel:roundel-operator"
 

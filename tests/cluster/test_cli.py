@@ -10,8 +10,6 @@ import pytest
 from tests.cluster.kube import CLUSTER, ROOT, RUNTIME, hack, manifest, prometheus
 from tests.launch import wait_until
 
-pytestmark = pytest.mark.alone
-
 SCRIPT = """
 import os, sys, time, roundel.telemetry, helper
 rank, generation = os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]

@@ -31,7 +31,6 @@ def test_a_script_that_always_fails_is_restarted_exactly_as_often_as_allowed(nam
     assert "rank 1 failed first" in namespace.logs("exits")
 
 
-@pytest.mark.alone
 def test_a_failing_probe_and_a_failing_init_container_are_the_jobs_own_failures(namespace):
     probe = {"tcpSocket": {"port": 8000}, "periodSeconds": 1, "failureThreshold": 2}
     namespace.apply(
@@ -109,7 +108,6 @@ def node_of(namespace, worker):
     return namespace.pods()[worker]["spec"]["nodeName"].removeprefix("node")
 
 
-@pytest.mark.alone
 def test_a_job_resumes_on_another_node_when_worker_0s_is_switched_off(namespace, operator):
     impatient = {
         "key": "node.kubernetes.io/unreachable",
@@ -131,7 +129,6 @@ def test_a_job_resumes_on_another_node_when_worker_0s_is_switched_off(namespace,
     assert namespace.reach("Succeeded")["restarts"] == 1
 
 
-@pytest.mark.alone
 def test_a_node_that_reboots_costs_no_restart_of_the_budget(namespace, operator):
     namespace.start(puppet(spec={"maxRestarts": 0}))
     node = node_of(namespace, 1)
@@ -140,7 +137,6 @@ def test_a_node_that_reboots_costs_no_restart_of_the_budget(namespace, operator)
     assert "node restarted" in namespace.trains(generation=1, size=2)["lastFailure"]["message"]
 
 
-@pytest.mark.alone
 def test_a_pod_that_still_runs_after_it_was_replaced_is_sent_away(namespace):
     """Its kubelet is frozen, so it knows nothing of having been deleted."""
     namespace.start(puppet())
@@ -160,7 +156,6 @@ def test_a_pod_that_still_runs_after_it_was_replaced_is_sent_away(namespace):
     assert namespace.reach("Succeeded")["restarts"] == 1
 
 
-@pytest.mark.alone
 def test_workers_that_cannot_reach_each_other_say_so_with_the_address(namespace):
     block = "FORWARD --source 10.244.0.0/16 --protocol tcp --dport 29400 --jump DROP"
     allowed = [pod["status"]["podIP"] for pod in Operator().get("pods")["items"]]
@@ -176,7 +171,6 @@ def test_workers_that_cannot_reach_each_other_say_so_with_the_address(namespace)
     namespace.trains(generation=0, size=2)
 
 
-@pytest.mark.alone
 def test_killing_the_leader_during_a_start_a_restart_and_a_resize_loses_nothing(namespace, operator):
     namespace.claim()
     steps = [
@@ -192,7 +186,6 @@ def test_killing_the_leader_during_a_start_a_restart_and_a_resize_loses_nothing(
         assert operator.leader()["metadata"]["name"] != killed
 
 
-@pytest.mark.alone
 def test_a_job_restarts_and_ends_rightly_while_no_operator_runs(namespace, operator):
     namespace.start(puppet())
     operator.stop()

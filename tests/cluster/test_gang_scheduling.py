@@ -34,7 +34,7 @@ def kinds(cluster):
                 "versions": [served],
             },
         }
-        inside("kubectl", "apply", "--server-side", "-f", "-", stdin=json.dumps(definition))
+        inside("kubectl", "apply", "-f", "-", stdin=json.dumps(definition))
     inside("kubectl", "wait", "--for=condition=Established", "crd", "--all")
 
 

@@ -13,7 +13,6 @@ SLEEP = ["sleep", "600"]
 RESTRICTED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 
 
-@pytest.mark.alone  # A rank that takes over a second to exit is stopped, and has no exit code.
 def test_a_script_that_raises_fails_the_job_with_its_rank_and_traceback(namespace):
     script = """
         import roundel.torch as rd
@@ -65,7 +64,6 @@ def test_a_job_applied_again_under_its_name_gets_a_new_checkpoint_folder(namespa
     assert folders[0] != folders[1]
 
 
-@pytest.mark.alone
 def test_a_job_can_be_created_suspended_edited_resumed_and_suspended_again(namespace):
     namespace.claim()
     namespace.apply(puppet(spec={"suspend": True}, image="mistaken:1"))
@@ -81,7 +79,6 @@ def test_a_job_can_be_created_suspended_edited_resumed_and_suspended_again(names
     assert namespace.trains(generation=1, size=2)["chargedRestarts"] == 0
 
 
-@pytest.mark.alone
 def test_a_deadline_holds_although_the_operator_restarts_and_then_the_ttl_deletes_the_job(namespace, operator):
     namespace.apply(manifest(command=SLEEP, spec={"activeDeadlineSeconds": 30}))
     namespace.reach("Running")
@@ -146,7 +143,6 @@ def test_half_a_gang_does_not_linger_under_a_quota_and_starts_when_it_is_raised(
     namespace.trains(generation=0, size=4)
 
 
-@pytest.mark.alone
 def test_the_startup_deadline_frees_the_other_workers_and_the_job_tries_again(namespace):
     """A variable from the pod's own label gives worker 1, and it alone, a volume that cannot be mounted."""
     namespace.claim()
@@ -200,7 +196,6 @@ def test_a_job_that_cannot_start_says_why(namespace):
     namespace.wait(lambda status: status["conditions"][0]["reason"] != "CreateRefused", "policy")
 
 
-@pytest.mark.alone
 def test_a_read_write_once_claim_that_two_nodes_want_is_named_with_the_fix(namespace):
     on_node_1 = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": ["node1"]}]}
     volume = {"capacity": {"storage": "10Gi"}, "accessModes": ["ReadWriteOnce"], "storageClassName": namespace.name}

@@ -9,8 +9,6 @@ import yaml
 
 from tests.cluster.kube import CLUSTER, ROOT, inside, prometheus
 
-pytestmark = pytest.mark.alone
-
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FOR_MAKE = ("make ", "helm install", "pip install", "hack/cluster")  # Other tests do what these do, without a registry.
 

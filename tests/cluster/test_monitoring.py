@@ -9,8 +9,6 @@ import yaml
 from tests.cluster.kube import ROOT, inside, manifest, prometheus
 from tests.launch import wait_until
 
-pytestmark = pytest.mark.alone
-
 RULES = ROOT / ".cache/cluster/state/rules/roundel.yaml"
 SCRIPT = """
     import os, time, torch, roundel.torch as rd

@@ -6,8 +6,6 @@ from roundel.agent.inside import landlock
 from tests.cluster.kube import PLAIN_TORCH, ROOT, manifest
 from tests.launch import wait_until
 
-pytestmark = pytest.mark.alone
-
 _USER = {"runAsNonRoot": True, "runAsUser": 65532, "seccompProfile": {"type": "RuntimeDefault"}}
 PLAIN = {"image": PLAIN_TORCH, "pod": {"securityContext": _USER}}
 SMALL = {"resources": {"requests": {"cpu": "100m", "memory": "100Mi"}, "limits": {"memory": "1Gi"}}}

@@ -5,8 +5,6 @@ import pytest
 from tests.cluster.kube import PLAIN_TORCH, ROOT, hack, manifest, prometheus
 from tests.launch import wait_until
 
-pytestmark = pytest.mark.alone
-
 
 def auc(logs):
     return float(re.search(r"AUC ([\d.]+)", logs)[1])

@@ -25,7 +25,7 @@ def install(folder, *requirements):
     run(sys.executable, "-m", "venv", "--without-pip", folder / "venv")
     pip = sys.executable, "-m", "pip", "--python", folder / "venv/bin/python"
     run(*pip, "uninstall", "--yes", "roundel")
-    run(*pip, "install", "--no-compile", *requirements, env={"CUDAARCHS": "90"} | os.environ)  # One compiles sooner.
+    run(*pip, "install", "--no-compile", *requirements)
     return folder / "venv/bin"
 
 
